@@ -22,13 +22,14 @@ def _convolve(
     return nnx.max_pool(feature_maps, (2, 2), (2, 2)) if pool else feature_maps
 
 
-def _compute_moments(feature_maps: Array) -> Array:
-    values = feature_maps.astype(jnp.float32)
-    return jnp.stack([values.mean((1, 2)), (values**2).mean((1, 2))])
+def _compute_moments(feature_maps: Array, group_count: int) -> tuple[Array, Array]:
+    values = feature_maps.astype(jnp.float32).reshape(group_count, -1, feature_maps.shape[-1])
+    return values.mean(1), (values**2).mean(1)
 
 
 def _activate(feature_maps: Array, scale: Array, shift: Array, shortcut: Array | None, activation: Activation) -> Array:
-    values = feature_maps.astype(jnp.float32) * scale[:, None, None] + shift[:, None, None]
+    scale, shift = (rows.repeat(len(feature_maps) // len(rows), 0)[:, None, None] for rows in (scale, shift))
+    values = feature_maps.astype(jnp.float32) * scale + shift
     return activation(values if shortcut is None else values + shortcut.astype(jnp.float32)).astype(feature_maps.dtype)
 
 

@@ -26,10 +26,11 @@ class ConvBackend:
             the actual one, so that rounding does not depend on the device count.
         overlapping_pool: Returns the 3×3 max pool, at stride 2 with a padding of 1, of non-negative feature maps.
         global_pool: Returns the (N, C) spatial maxima. The first of tied values gets the gradient.
-        compute_moments: Returns each example's spatial mean and mean square, as (2, N, C) in float32.
+        compute_moments: `(feature_maps, group_count)`. Returns the (G, C) float32 mean and mean square of each of G
+            equal groups of consecutive examples.
         activate: `(feature_maps, scale, shift, shortcut, activation)`. Returns
             `activation(feature_maps * scale + shift + shortcut)`, computed in float32 and cast to the input dtype.
-            `scale` and `shift` are (N, C) or (1, C), and `shortcut` may be `None`.
+            `scale` and `shift` are (G, C), with a row for each such group, and `shortcut` may be `None`.
         get_compiler_options: Returns the `compiler_options` for a `jax.jit` that calls these kernels.
         optimize_user_function: Returns an equivalent of a function of arrays that does not call these kernels itself.
     """
@@ -38,7 +39,7 @@ class ConvBackend:
     convolve: Callable[..., Array]
     overlapping_pool: Callable[[Array], Array]
     global_pool: Callable[[Array], Array]
-    compute_moments: Callable[[Array], Array]
+    compute_moments: Callable[[Array, int], tuple[Array, ...]]
     activate: Callable[[Array, Array, Array, Array | None, Activation], Array]
     get_compiler_options: Callable[[], dict[str, Any]] = dict
     optimize_user_function: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function

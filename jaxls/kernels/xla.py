@@ -21,6 +21,8 @@ def convolve(
     feature_maps: Array, kernel: Array, stride: int, padding: int, pool: bool = False, nominal_batch_size: int = 0
 ) -> Array:
     """Implements `ConvBackend.convolve`."""
+    # The barrier keeps a loop from holding the kernel and its optimizer state in the convolution's own layout.
+    kernel = lax.optimization_barrier(kernel.ravel()).reshape(kernel.shape)
     outputs = lax.conv_general_dilated(
         feature_maps,
         kernel.astype(feature_maps.dtype),
@@ -53,18 +55,24 @@ def global_pool(feature_maps: Array) -> Array:
     return max_value[:, 0, 0] + (selected - lax.stop_gradient(selected))
 
 
-@jax.checkpoint
-def compute_moments(feature_maps: Array) -> Array:
+def compute_moments(feature_maps: Array, group_count: int) -> tuple[Array, Array]:
     """Implements `ConvBackend.compute_moments`."""
-    values = feature_maps.astype(jnp.float32)
-    return jnp.stack([values.mean((1, 2)), (values**2).mean((1, 2))])
+    values = _split_groups(feature_maps, group_count)
+    total, square_total = _sum_moments(values)
+    count = values.shape[1] * values.shape[2]
+    return total / count, square_total / count
 
 
 def activate(feature_maps: Array, scale: Array, shift: Array, shortcut: Array | None, activation: Activation) -> Array:
     """Implements `ConvBackend.activate`."""
-    shape = (len(feature_maps), feature_maps.shape[-1])
-    scale, shift = (jnp.broadcast_to(values, shape)[:, None, None] for values in (scale, shift))
-    return _activate(activation, (feature_maps, scale, shift, shortcut))
+    values, shortcut = jax.tree.map(lambda maps: _split_groups(maps, len(scale)), (feature_maps, shortcut))
+    scale, shift = scale[:, None, None], shift[:, None, None]
+    return _activate(activation, (values, scale, shift, shortcut)).reshape(feature_maps.shape)
+
+
+def _split_groups(feature_maps: Array, group_count: int) -> Array:
+    """Returns (G, examples, pixels, C)."""
+    return feature_maps.reshape(group_count, len(feature_maps) // group_count, -1, feature_maps.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -107,6 +115,23 @@ def _max_pool_backward(size: int, argmax: Array, gradient: Array) -> tuple[Array
 _max_pool.defvjp(_max_pool_forward, _max_pool_backward)
 
 
+def _sum_pair(pair: tuple[Array, Array], axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Sums two float32 arrays of one shape in one kernel."""
+    return lax.reduce(pair, (np.float32(0),) * 2, lambda *pairs: jax.tree.map(lax.add, *pairs), axes)
+
+
+@jax.custom_vjp
+def _sum_moments(values: Array) -> tuple[Array, Array]:
+    values = values.astype(jnp.float32)
+    return _sum_pair((values, values**2), (1, 2))
+
+
+_sum_moments.defvjp(
+    lambda values: (_sum_moments(values), values),
+    lambda values, grads: ((grads[0][:, None, None] + 2 * grads[1][:, None, None] * values).astype(values.dtype),),
+)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _activate(activation: Activation, operands: Any) -> Array:
     return lax.optimization_barrier(activation(apply_affine(*operands)).astype(operands[0].dtype))
@@ -115,14 +140,18 @@ def _activate(activation: Activation, operands: Any) -> Array:
 def _activate_backward(activation: Activation, operands: Any, gradient: Array) -> tuple[Any]:
     """Recomputes the activation's derivative in two passes: for `scale` and `shift`, and for the other operands."""
 
-    def compute_grads(operands: Any, gradient: Array) -> Any:
-        return jax.vjp(lambda *args: activation(apply_affine(*args)), *operands)[1](gradient.astype(jnp.float32))
+    def compute_affine_grad(operands: Any, gradient: Array) -> Array:
+        return jax.vjp(activation, apply_affine(*operands))[1](gradient.astype(jnp.float32))[0]
 
     operands, gradient = lax.optimization_barrier((operands, gradient))
-    _, scale_grad, shift_grad, _ = compute_grads(operands, gradient)
+    affine_grad = compute_affine_grad(operands, gradient)
+    # One sum over a whole group has too few outputs to occupy a GPU, so XLA would store `affine_grad` in float32.
+    example_sums = _sum_pair((affine_grad * operands[0], affine_grad), (2,))
+    scale_grad, shift_grad = (sums[:, None, None] for sums in _sum_pair(example_sums, (1,)))
     operands, gradient, scale_grad, shift_grad = lax.optimization_barrier((operands, gradient, scale_grad, shift_grad))
-    input_grad, _, _, shortcut_grad = compute_grads(operands, gradient)
-    return ((input_grad, scale_grad, shift_grad, shortcut_grad),)
+    (values, scale, _, shortcut), affine_grad = operands, compute_affine_grad(operands, gradient)
+    shortcut_grad = None if shortcut is None else affine_grad.astype(shortcut.dtype)
+    return (((affine_grad * scale).astype(values.dtype), scale_grad, shift_grad, shortcut_grad),)
 
 
 _activate.defvjp(lambda activation, operands: (_activate(activation, operands), operands), _activate_backward)

@@ -144,7 +144,7 @@ class BatchNorm(nnx.Module):
         if self.use_running_average:
             mean, variance = self.mean[...][None], self.variance[...][None]
         else:
-            mean, mean_square = self._average_over_groups(backend.compute_moments(feature_maps))
+            mean, mean_square = self._compute_moments(feature_maps)
             variance = jnp.maximum(mean_square - mean**2, 0)
             self.mean[...] = self.decay * self.mean[...] + (1 - self.decay) * mean.mean(0)
             self.variance[...] = self.decay * self.variance[...] + (1 - self.decay) * variance.mean(0)
@@ -153,17 +153,18 @@ class BatchNorm(nnx.Module):
             scale *= self.scale[...][None]
         return backend.activate(feature_maps, scale, self.bias[...][None] - mean * scale, shortcut, activation)
 
-    def _average_over_groups(self, moments: Array) -> Array:
-        """Replaces each example's row of the (2, N, C) `moments` with the mean of its group, which may span devices."""
-        local_size = moments.shape[1]
-        axis_name = self.compute.axis_name
+    def _compute_moments(self, feature_maps: Array) -> tuple[Array, ...]:
+        """Returns the mean and mean square of each group, or of each example's group if groups span devices."""
+        backend, axis_name = self.compute.backend, self.compute.axis_name
+        local_size = feature_maps.shape[backend.batch_axis]
         global_size = local_size * (1 if axis_name is None else lax.axis_size(axis_name))
         group_size = self.compute.norm_group_size or global_size
         if local_size % group_size == 0:
-            return moments.reshape(2, local_size // group_size, group_size, -1).mean(2).repeat(group_size, axis=1)
+            return backend.compute_moments(feature_maps, local_size // group_size)
         if axis_name is None or global_size % group_size:
             raise ValueError(f"the batch size {global_size} is not divisible by norm_group_size={group_size}")
         group_indices = (lax.axis_index(axis_name) * local_size + jnp.arange(local_size)) // group_size
         membership = jax.nn.one_hot(group_indices, global_size // group_size)
+        moments = jnp.stack(backend.compute_moments(feature_maps, local_size))
         sums = lax.psum(jnp.einsum("ng,mnc->mgc", membership, moments, precision="highest"), axis_name)
-        return jnp.einsum("ng,mgc->mnc", membership, sums / group_size, precision="highest")
+        return tuple(jnp.einsum("ng,mgc->mnc", membership, sums / group_size, precision="highest"))

@@ -157,11 +157,11 @@ def test_pooling_with_ties_matches_the_reference_gradient(backend, pool, spatial
 @both_layouts
 @pytest.mark.parametrize("has_shortcut", [False, True])
 def test_batch_norm_custom_gradients_match_autodiff(backend, has_shortcut):
-    images, shortcuts = np.random.default_rng(0).normal(size=(2, 3, 5, 4, 6)).astype(np.float32)
+    images, shortcuts = np.random.default_rng(0).normal(size=(2, 4, 5, 4, 6)).astype(np.float32)
 
     def compute_results(backend):
         def normalize(feature_maps, shortcuts, bias):
-            mean, mean_square = backend.compute_moments(feature_maps)
+            mean, mean_square = backend.compute_moments(feature_maps, 2)
             shortcut = backend.to_layout(shortcuts) if has_shortcut else None
             return backend.activate(feature_maps, lax.rsqrt(mean_square), bias - mean, shortcut, jax.nn.silu)
 
@@ -190,7 +190,7 @@ def test_all_kernels_with_xla_optimizations_match_the_reference_gradients(backen
         def compute_features(images, stem_kernel, kernel, strided_kernel):
             shortcut = backend.convolve(backend.to_layout(images), stem_kernel, 1, 1, pool=True)
             feature_maps = backend.convolve(shortcut, kernel, 1, 1)
-            mean, mean_square = backend.compute_moments(feature_maps)
+            mean, mean_square = backend.compute_moments(feature_maps, 4)
             feature_maps = backend.activate(feature_maps, lax.rsqrt(mean_square), -mean, shortcut, jax.nn.softplus)
             return backend.global_pool(backend.convolve(backend.overlapping_pool(feature_maps), strided_kernel, 2, 1))
 

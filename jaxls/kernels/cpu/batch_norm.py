@@ -14,15 +14,16 @@ from jaxls.kernels.affine import Activation, apply_affine
 from jaxls.kernels.cpu.gather import flatten_pixels
 
 
-def compute_moments(feature_maps: Array) -> Array:
+def compute_moments(feature_maps: Array, group_count: int) -> tuple[Array, ...]:
     """Implements `ConvBackend.compute_moments`."""
     pixels = flatten_pixels(feature_maps)
-    return _sum_moments(pixels).reshape(2, *feature_maps.shape[2:]) / len(pixels)
+    moments = _sum_moments(pixels).reshape(2, group_count, -1, feature_maps.shape[-1]) / len(pixels)
+    return tuple(moments.mean(2))
 
 
 def activate(feature_maps: Array, scale: Array, shift: Array, shortcut: Array | None, activation: Activation) -> Array:
     """Implements `ConvBackend.activate`."""
-    scale, shift = (jnp.broadcast_to(values, feature_maps.shape[2:]).reshape(1, -1) for values in (scale, shift))
+    scale, shift = (rows.repeat(feature_maps.shape[2] // len(rows), 0).reshape(1, -1) for rows in (scale, shift))
     operands = (flatten_pixels(feature_maps), scale, shift, None if shortcut is None else flatten_pixels(shortcut))
     return _activate(activation, operands).reshape(feature_maps.shape)
 
