@@ -59,7 +59,7 @@ def _time_directory(directory: Path, round_count: int) -> BenchmarkResult:
         BatchConfig(_BATCH_SIZE, 1, _BATCH_SIZE, 1, None, "1"), len(rows), _SIDE, 1, small_microbatches=False
     )
     stream = CropStream(store, rows, plan, (_SIDE, _SIDE), np.arange(_BATCH_SIZE))
-    pipelines = {"jaxls": lambda: stream.iterate_batches(0, 0, select_worker_counts(core_count))}
+    pipelines = {"jaxls": lambda: stream.iterate_batches(0, range(plan.total_steps), select_worker_counts(core_count))}
     if importlib.util.find_spec("torchvision"):
         pipelines |= _build_torch_pipelines([paths[row] for row in rows], core_count)
     cases = [

@@ -97,8 +97,8 @@ def time_device_scaling(quick: bool) -> Iterator[BenchmarkResult]:
 
 
 def load_ols_config(*flags: str) -> Config:
-    """Returns the config of ols.flags without progressive resizing, overridden by `flags`."""
-    return Config(**parse_flags(["--flagfile=ols.flags", "--scales=1", *flags], Config)[0])
+    """Returns the config of ols.flags without progressive resizing and pruning, overridden by `flags`."""
+    return Config(**parse_flags(["--flagfile=ols.flags", "--scales=1", "--keep_fractions=1", *flags], Config)[0])
 
 
 def make_random_dataset(config: Config, num_classes: int = 10, image_size: int = 32) -> Dataset:

@@ -23,6 +23,8 @@ from jaxls.training.optimizers import OPTIMIZERS, SCHEDULES
 _define_placement_setting = functools.partial(define_setting, role="placement")
 # Metric settings only evaluate the trained model, so they may be added to a complete run.
 _define_metric_setting = functools.partial(define_setting, role="metric")
+# Tuned with the presets' other flags. Pruning concentrates wrong labels, so `auto` applies it to no other data.
+_CIFAR10_KEEP_FRACTIONS = "1,1,0.7,0.6,0.55,0.5,0.5,0.5,0.5,0.5"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Config:
     padding: str = define_setting("reflect", "The padding mode of shifted images.", choices=PADDINGS)
     scales: str = define_setting(
         "1", "Progressive resizing: fractions of the image size, each used for an equal number of epochs."
+    )
+    keep_fractions: str = define_setting(
+        "1",
+        "Dynamic data pruning: train on these fractions of the examples, mostly the hardest, each for an equal number "
+        f"of epochs. auto is {_CIFAR10_KEEP_FRACTIONS} on CIFAR-10 with its own labels, and 1 on other data.",
     )
     mixup: float = define_setting(0.0, "Mixup's alpha; 0 disables it.", max_value=100)
     cutmix: float = define_setting(0.0, "CutMix's alpha; 0 disables it.", max_value=100)
@@ -269,8 +276,12 @@ class Config:
         values: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         values["smoothing"] = canonicalize_spec(self.smoothing)
         values["attacks"] = ",".join(name for name in ATTACKS if name in self.attacks)
-        for name in ("scales", "milestones"):
-            values[name] = ",".join(f"{number:g}" for number in parse_fractions(name, getattr(self, name)))
+        fraction_lists = {"scales": self.scales, "milestones": self.milestones, "keep_fractions": self.keep_fractions}
+        if self.keep_fractions == "auto":
+            is_clean_cifar10 = self.dataset == "cifar10" and not (self.noise_rate or self.train_labels)
+            fraction_lists["keep_fractions"] = _CIFAR10_KEEP_FRACTIONS if is_clean_cifar10 else "1"
+        for name, text in fraction_lists.items():
+            values[name] = ",".join(f"{number:g}" for number in parse_fractions(name, text))
         family = find_model_family(self.model)
         if not family.is_resizable or self.freeze_backbone:  # these may support only one input size
             values["scales"] = "1"

@@ -10,6 +10,7 @@ from jaxls.comparison.tuning import snap_rate
 from jaxls.config import Config
 from jaxls.data.dataset import Dataset
 from jaxls.data.sources.registry import find_input_kind, load_dataset
+from jaxls.runtime.console import log_info
 
 _COMPARISON_DEFAULTS = {"validation_fraction": 0.1}
 _VECTOR_DEFAULTS: dict[str, Any] = {"model": "linear", "optimizer": "adamw"}
@@ -21,6 +22,13 @@ _MAX_LINEAR_RATE, _MAX_RATE = 0.1, 0.01
 
 def create_config(values: Mapping[str, Any], dataset: Dataset | None = None) -> Config:
     """Returns the config with the flags in `values`. `dataset` replaces that of `--dataset`."""
+    config = _apply_input_defaults(values, dataset)
+    if values.get("keep_fractions") == "auto" and config.keep_fractions == "1":
+        log_info("Data pruning is off, since this is not CIFAR-10 with its own labels; --keep_fractions turns it on.")
+    return config
+
+
+def _apply_input_defaults(values: Mapping[str, Any], dataset: Dataset | None) -> Config:
     kind = (
         dataset.train.input_spec.kind
         if dataset

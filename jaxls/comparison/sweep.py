@@ -235,7 +235,7 @@ def _test_on_folds(runner: Runner, plans: Sequence[tuple[Sequence[Candidate], in
 def _can_batch(config: Config) -> bool:
     is_head = config.freeze_backbone or find_model_family(config.model).input_kinds == ("vector",)
     needs_workdir = config.get_metric_flags() or any(getattr(config, name) for name in _WORKDIR_FLAGS)
-    return is_head and not needs_workdir and jax.process_count() == 1
+    return is_head and not needs_workdir and config.keep_fractions == "1" and jax.process_count() == 1
 
 
 def _get_shared_settings(config: Config) -> dict[str, Any]:

@@ -1,7 +1,11 @@
 """Divides a run into epochs and steps, and a step among devices and microbatches."""
 
+import bisect
 import dataclasses
+import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 from jaxls.errors import InputError
 from jaxls.settings import parse_fractions
@@ -20,6 +24,7 @@ class BatchConfig:
     epochs: int
     period_steps: int | None
     scales: str
+    keep_fractions: str = "1"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,24 +36,54 @@ class BatchPlan:
     norm_group_size: int
     device_count: int
     microbatch_count: int  # each is sharded over all devices, and contains whole norm groups
-    epochs: int
-    steps_per_epoch: int  # examples that do not fill a batch are dropped, different ones in each epoch
-    period_steps: int  # between two calls of the method's `end_epoch`
+    epoch_step_counts: tuple[int, ...]  # examples that do not fill a batch are dropped, different ones in each epoch
+    period_steps: int | None  # between two calls of the method's `end_epoch`; `None` calls it after each epoch
     scales: tuple[float, ...]
+
+    @property
+    def epochs(self) -> int:
+        """The number of epochs in the run."""
+        return len(self.epoch_step_counts)
+
+    @property
+    def full_epoch_steps(self) -> int:
+        """The number of steps in an epoch without pruning."""
+        return self.train_size // self.batch_size
+
+    @functools.cached_property
+    def is_pruned(self) -> bool:
+        """Whether some epoch trains on only a part of the examples."""
+        return min(self.epoch_step_counts) < self.full_epoch_steps
+
+    @functools.cached_property
+    def epoch_boundaries(self) -> tuple[int, ...]:
+        """The first step of each epoch, followed by `total_steps`."""
+        return (0, *itertools.accumulate(self.epoch_step_counts))
 
     @property
     def total_steps(self) -> int:
         """The number of steps in the run."""
-        return self.epochs * self.steps_per_epoch
+        return self.epoch_boundaries[-1]
 
     @property
     def period_count(self) -> int:
         """The number of periods in the run, including a partial last one."""
-        return math.ceil(self.total_steps / self.period_steps)
+        return math.ceil(self.total_steps / self.period_steps) if self.period_steps else self.epochs
+
+    def locate_step(self, step: int) -> tuple[int, int]:
+        """Returns the epoch of the run's `step`, and the step's index in that epoch. All count from 0."""
+        epoch = bisect.bisect_right(self.epoch_boundaries, step) - 1
+        return epoch, step - self.epoch_boundaries[epoch]
+
+    def get_period_end(self, step: int) -> int:
+        """Returns the first step of the period after that of `step`."""
+        if self.period_steps:
+            return step - step % self.period_steps + self.period_steps
+        return self.epoch_boundaries[self.locate_step(step)[0] + 1]
 
     def get_scale(self, epoch: int) -> float:
         """Returns the image scale of `epoch`, counted from 0. The last epoch always has the last scale."""
-        return self.scales[((epoch + 1) * len(self.scales) - 1) // self.epochs]
+        return _get_epoch_value(self.scales, epoch, self.epochs)
 
 
 def make_batch_plan(
@@ -85,8 +120,12 @@ def make_batch_plan(
         )
     divisors = (size for size in range(2, microbatch_size + 1) if microbatch_size % size == 0)
     group_size = min(divisors, key=lambda size: abs(math.log(size / config.norm_group_size)))
-    steps_per_epoch = train_size // batch_size
-    if config.period_steps and config.period_steps >= (total_steps := steps_per_epoch * config.epochs):
+    keep_fractions = parse_fractions("keep_fractions", config.keep_fractions)
+    step_counts = tuple(
+        max(1, round(_get_epoch_value(keep_fractions, epoch, config.epochs) * (train_size // batch_size)))
+        for epoch in range(config.epochs)
+    )
+    if config.period_steps and config.period_steps >= (total_steps := sum(step_counts)):
         raise InputError(f"--period_steps={config.period_steps} must be less than the run's {total_steps} steps")
     min_scale = min(1, _MIN_SCALED_SIDE / side)
     return BatchPlan(
@@ -95,11 +134,15 @@ def make_batch_plan(
         norm_group_size=group_size,
         device_count=device_count,
         microbatch_count=batch_size // math.lcm(group_size, device_count) if small_microbatches else config.accumulate,
-        epochs=config.epochs,
-        steps_per_epoch=steps_per_epoch,
-        period_steps=config.period_steps or steps_per_epoch,
+        epoch_step_counts=step_counts,
+        period_steps=config.period_steps,
         scales=tuple(max(scale, min_scale) for scale in parse_fractions("scales", config.scales)),
     )
+
+
+def _get_epoch_value(values: Sequence[float], epoch: int, epoch_count: int) -> float:
+    """Spreads `values` evenly over the epochs, so that the last epoch has the last value."""
+    return values[((epoch + 1) * len(values) - 1) // epoch_count]
 
 
 def _fit_batch_size(config: BatchConfig, train_size: int, device_count: int) -> int:

@@ -63,11 +63,13 @@ class _CropDecoder:
     size: tuple[int, int]
     seed: int
     task_positions: Sequence[np.ndarray]  # the indices in a batch that each of a step's tasks decodes
+    order: np.ndarray | None  # replaces that of `shuffle_ids`
 
     def __call__(self, task_index: int) -> np.ndarray | _ReadFailure:
         step, part = divmod(task_index, len(self.task_positions))
-        epoch, step = divmod(step, self.plan.steps_per_epoch)
-        ids = shuffle_ids(len(self.rows), self.seed, epoch)[step * self.plan.batch_size + self.task_positions[part]]
+        epoch, step = self.plan.locate_step(step)
+        order = shuffle_ids(len(self.rows), self.seed, epoch) if self.order is None else self.order
+        ids = order[step * self.plan.batch_size + self.task_positions[part]]
         crops = np.empty((len(ids), *self.size, 3), np.uint8)
         for index, example_id in enumerate(ids.tolist()):
             row, rng = int(self.rows[example_id]), random.Random(self.seed << 64 | epoch << 32 | example_id)
@@ -96,8 +98,13 @@ class CropStream:
     size: tuple[int, int]
     batch_indices: np.ndarray
 
-    def iterate_batches(self, seed: int, first_step: int, workers: WorkerCounts) -> Generator[np.ndarray]:
-        """Yields (*batch_indices.shape, *size, 3) uint8 crops for each step from `first_step` to the last."""
+    def iterate_batches(
+        self, seed: int, steps: range, workers: WorkerCounts, order: np.ndarray | None = None
+    ) -> Generator[np.ndarray]:
+        """Yields (*batch_indices.shape, *size, 3) uint8 crops for each of `steps`.
+
+        If all `steps` lie in one epoch, the (N,) example ids `order` may replace its shuffle.
+        """
         import grain  # a lazy import, because it takes a second
 
         # A mixing partner is also an example of the batch, and is decoded once.
@@ -105,7 +112,7 @@ class CropStream:
         is_in_order = np.array_equal(positions, self.batch_indices.ravel())
         task_count = math.ceil(len(positions) / _MAX_TASK_IMAGE_COUNT)
         task_positions = np.array_split(positions, task_count)
-        decoder = _CropDecoder(self.store.read_encoded, self.rows, self.plan, self.size, seed, task_positions)
+        decoder = _CropDecoder(self.store.read_encoded, self.rows, self.plan, self.size, seed, task_positions, order)
 
         def assemble_batch(parts: Sequence[np.ndarray | _ReadFailure]) -> np.ndarray | _ReadFailure:
             if failures := [part for part in parts if isinstance(part, _ReadFailure)]:
@@ -113,7 +120,7 @@ class CropStream:
             crops = np.concatenate(parts)
             return (crops if is_in_order else crops[inverse]).reshape(*self.batch_indices.shape, *self.size, 3)
 
-        tasks = grain.MapDataset.range(first_step * task_count, self.plan.total_steps * task_count).map(decoder)
+        tasks = grain.MapDataset.range(steps.start * task_count, steps.stop * task_count).map(decoder)
         parts = tasks.to_iter_dataset(grain.ReadOptions(workers.thread_count, 2 * workers.thread_count))
         if workers.process_count:
             parts = parts.mp_prefetch(grain.MultiprocessingOptions(workers.process_count), _initialize_worker)

@@ -14,6 +14,7 @@ from jaxls.data import crop_stream
 from jaxls.data.dataset import Split
 from jaxls.data.encoded_images import EncodedImageStore
 from jaxls.data.preprocessing import ImagePreprocessor
+from jaxls.data.pruning import EpochSelection, PruningState, select_examples
 from jaxls.data.sampler import BatchSampler, EpochData
 from jaxls.runtime.data_parallel import DataParallel
 
@@ -48,53 +49,68 @@ class DataLoader:
                 split.store, split.rows, self._plan, size, self._local_batch_indices[:, None]
             )
         self.is_streaming = _should_stream(split.size * example_bytes, parallel) if stream is None else stream
-        self._resident_data = parallel.replicate(
-            EpochData(None, split.labels, None if self.is_streaming else split.read_inputs())
-        )
+        self._resident_data = parallel.replicate((split.labels, None if self.is_streaming else split.read_inputs()))
         # Every host must split an epoch at the same steps.
         step_bytes = batch_indices.size * example_bytes // jax.process_count()
-        self._chunk_steps = min(max(1, _CHUNK_BYTES // step_bytes), self._plan.steps_per_epoch)
+        self._chunk_steps = min(max(1, _CHUNK_BYTES // step_bytes), self._plan.full_epoch_steps)
         self._shuffle_ids = jax.jit(sampler.shuffle_ids)
-        self._get_order = functools.lru_cache(2)(self._compute_order)
+        self._sample_augmentations = jax.jit(
+            functools.partial(sampler.sample_augmentations, stored_shape=split.input_spec.shape)
+        )
 
-    def iterate_chunks(self, seed: int, step: int) -> Generator[DataChunk]:
-        """Yields the chunks of the run with `seed`, from the one that contains `step` to the last."""
-        plan = self._plan
-        load_epoch = functools.lru_cache(1)(functools.partial(self._load_epoch, seed))
+    def iterate_chunks(self, seed: int, step: int, pruning: PruningState | None = None) -> Generator[DataChunk]:
+        """Yields the chunks of the run with `seed`, from the one that contains `step` to the last.
+
+        With `pruning`, it stops after the epoch of `step`, whose margins select the examples of the next.
+        """
+        plan, first_epoch = self._plan, self._plan.locate_step(step)[0]
+        epochs = range(first_epoch, plan.epochs if pruning is None else first_epoch + 1)
+        pruned = None if pruning is None else select_examples(pruning, self._split.labels, plan, seed, first_epoch)
+        get_selection = functools.lru_cache(2)(lambda epoch: pruned or self._select_all_examples(seed, epoch))
+        load_epoch = functools.lru_cache(1)(lambda epoch: self._load_epoch(seed, epoch, get_selection(epoch)))
         if self._crops is not None:
             workers = crop_stream.select_worker_counts(os.process_cpu_count() or 1)
-            with contextlib.closing(self._crops.iterate_batches(seed, step, workers)) as batches:
+            steps = range(step, plan.epoch_boundaries[epochs.stop])
+            batches = self._crops.iterate_batches(seed, steps, workers, None if pruned is None else pruned.order)
+            with contextlib.closing(batches):
                 for batch_step, crops in enumerate(batches, step):
-                    epoch_data = load_epoch(batch_step // plan.steps_per_epoch)
+                    epoch_data = load_epoch(plan.locate_step(batch_step)[0])
                     yield DataChunk(batch_step + 1, epoch_data, self._parallel.shard(crops))
             return
-        first_epoch, step = divmod(step, plan.steps_per_epoch)
         if not self.is_streaming:
-            for epoch in range(first_epoch, plan.epochs):
-                yield DataChunk((epoch + 1) * plan.steps_per_epoch, load_epoch(epoch), None)
+            for epoch in epochs:
+                yield DataChunk(plan.epoch_boundaries[epoch + 1], load_epoch(epoch), None)
             return
         import grain  # a lazy import, because it takes a second
 
-        chunks_per_epoch = math.ceil(plan.steps_per_epoch / self._chunk_steps)
-        first_index = first_epoch * chunks_per_epoch + step // self._chunk_steps
-        indices = grain.MapDataset.range(first_index, plan.epochs * chunks_per_epoch)
-        chunks = indices.map(lambda index: self._read_chunk(seed, *divmod(index, chunks_per_epoch)))
+        def read_chunk(index: int) -> tuple[int, int, np.ndarray]:
+            """Returns the epoch, the end step, and this host's inputs. An epoch's last chunk repeats its last step."""
+            epoch, index = first_epoch + index // chunks_per_epoch, index % chunks_per_epoch
+            steps = np.minimum(index * self._chunk_steps + np.arange(self._chunk_steps), epoch_steps - 1)
+            order_indices = steps[None, :, None, None] * plan.batch_size + self._local_batch_indices[:, None]
+            inputs = self._split.read_inputs(get_selection(epoch).order[order_indices])
+            return epoch, plan.epoch_boundaries[epoch] + int(steps[-1]) + 1, inputs
+
+        epoch_steps = plan.epoch_step_counts[first_epoch]  # the same in all `epochs`
+        chunks_per_epoch = math.ceil(epoch_steps / self._chunk_steps)
+        first_index = plan.locate_step(step)[1] // self._chunk_steps
+        chunks = grain.MapDataset.range(first_index, len(epochs) * chunks_per_epoch).map(read_chunk)
         for epoch, end_step, inputs in chunks.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)):
-            yield DataChunk(epoch * plan.steps_per_epoch + end_step, load_epoch(epoch), self._parallel.shard(inputs))
+            yield DataChunk(end_step, load_epoch(epoch), self._parallel.shard(inputs))
 
-    def _compute_order(self, seed: int, epoch: int) -> np.ndarray:
+    def _select_all_examples(self, seed: int, epoch: int) -> EpochSelection:
         if self._crops is not None:
-            return crop_stream.shuffle_ids(self._plan.train_size, seed, epoch)
-        return np.asarray(self._shuffle_ids(np.uint32(seed), np.int32(epoch)))
+            order = crop_stream.shuffle_ids(self._plan.train_size, seed, epoch)
+        else:
+            order = np.asarray(self._shuffle_ids(np.uint32(seed), np.int32(epoch)))
+        return EpochSelection(order, np.full(len(order), epoch, np.int32))
 
-    def _load_epoch(self, seed: int, epoch: int) -> EpochData:
-        return self._resident_data._replace(order=self._parallel.replicate(self._get_order(seed, epoch)))
-
-    def _read_chunk(self, seed: int, epoch: int, index: int) -> tuple[int, int, np.ndarray]:
-        """Returns the epoch, the end step in it, and this host's inputs. The last chunk repeats its last step."""
-        steps = np.minimum(index * self._chunk_steps + np.arange(self._chunk_steps), self._plan.steps_per_epoch - 1)
-        order_indices = steps[None, :, None, None] * self._plan.batch_size + self._local_batch_indices[:, None]
-        return epoch, int(steps[-1]) + 1, self._split.read_inputs(self._get_order(seed, epoch)[order_indices])
+    def _load_epoch(self, seed: int, epoch: int, selection: EpochSelection) -> EpochData:
+        replicate, first_step = self._parallel.replicate, self._plan.epoch_boundaries[epoch]
+        augmentations = replicate(self._sample_augmentations(np.uint32(seed), selection.visit_counts))
+        return EpochData(
+            *replicate((np.int32(epoch), np.int32(first_step), selection.order)), *self._resident_data, augmentations
+        )
 
 
 def _should_stream(byte_count: int, parallel: DataParallel) -> bool:

@@ -51,8 +51,11 @@ class Preprocessor(Protocol):
     def position_count(self) -> int:
         """The number of pixels in one model input, or 1 for a vector. It determines the evaluation batch size."""
 
-    def augment(self, example: Array, key: Array, epoch: Array) -> Array:
-        """Returns a random view of `example`. `key` is per example, and the same for every scalar `epoch`."""
+    def sample_augmentation(self, key: Array, visit_count: Array, stored_shape: tuple[int, ...]) -> Any:
+        """Returns the random parameters of `augment`. `key` is per example, and the same for every `visit_count`."""
+
+    def augment(self, example: Array, parameters: Any) -> Array:
+        """Returns the view of `example` that `parameters` describe."""
 
     def apply_view(self, example: Array, view: View) -> Array:
         """Returns `example` transformed by `view`."""
@@ -80,15 +83,16 @@ class ImagePreprocessor:
     def position_count(self) -> int:
         return math.prod(self.size)
 
-    def augment(self, example: Array, key: Array, epoch: Array) -> Array:
-        """Returns a random (*size, C) crop. The flip is sampled once, and then alternates by epoch (Jordan 2024)."""
+    def sample_augmentation(self, key: Array, visit_count: Array, stored_shape: tuple[int, ...]) -> Array:
+        """Returns (3,): a flip, which is sampled once and then alternates (Jordan 2024), and two random shifts."""
         flip_key, shift_key = jax.random.split(key)
-        flipped = self.flip & (jax.random.bernoulli(flip_key) ^ (epoch % 2 == 1))
-        max_shift = (len(example) - self.size[0]) // 2 + round(self.shift * min(self.size))
-        row_shift, column_shift = jax.random.randint(
-            jax.random.fold_in(shift_key, epoch), (2,), -max_shift, max_shift + 1
-        )
-        return self.crop(example, flipped, row_shift, column_shift)
+        flipped = self.flip & (jax.random.bernoulli(flip_key) ^ (visit_count % 2 == 1))
+        max_shift = (stored_shape[0] - self.size[0]) // 2 + round(self.shift * min(self.size))
+        shifts = jax.random.randint(jax.random.fold_in(shift_key, visit_count), (2,), -max_shift, max_shift + 1)
+        return jnp.append(flipped.astype(shifts.dtype), shifts)
+
+    def augment(self, example: Array, parameters: Array) -> Array:
+        return self.crop(example, parameters[0] == 1, parameters[1], parameters[2])
 
     def apply_view(self, example: Array, view: View) -> Array:
         return self.crop(example, view.flipped, view.shift, view.shift)
@@ -133,7 +137,10 @@ class VectorPreprocessor:
 
     position_count: int = 1
 
-    def augment(self, example: Array, key: Array, epoch: Array) -> Array:
+    def sample_augmentation(self, key: Array, visit_count: Array, stored_shape: tuple[int, ...]) -> None:
+        return None
+
+    def augment(self, example: Array, parameters: None) -> Array:
         return example
 
     def apply_view(self, example: Array, view: View) -> Array:

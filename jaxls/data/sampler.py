@@ -23,9 +23,12 @@ from jaxls.smoothing.rows import blend
 class EpochData(NamedTuple):
     """Holds one epoch's data, replicated on every device."""
 
+    epoch: Any  # counted from 0
+    first_step: Any
     order: Any  # (N,) example ids
     labels: Any  # (N,)
     inputs: Any  # (N, ...), or `None` if they are streamed
+    augmentations: Any = None  # from `BatchSampler.sample_augmentations`
 
 
 class TrainBatch(NamedTuple):
@@ -51,6 +54,15 @@ class BatchSampler:
         """Returns the (train_size,) permutation of example ids for the scalars `seed` and `epoch`."""
         key = jax.random.fold_in(make_stream_key(seed, RandomStream.ORDER), epoch)
         return jax.random.permutation(key, self.plan.train_size)
+
+    def sample_augmentations(self, seed: Any, visit_counts: Any, stored_shape: tuple[int, ...]) -> Any:
+        """Returns each example's augmentation parameters for one epoch, which keeps random numbers out of the step.
+
+        Without pruning, the (train_size,) `visit_counts` all equal the epoch.
+        """
+        keys = make_example_keys(make_stream_key(seed, RandomStream.AUGMENTATION), jnp.arange(self.plan.train_size))
+        sample = functools.partial(self.preprocessor.sample_augmentation, stored_shape=stored_shape)
+        return jax.vmap(sample)(keys, visit_counts)
 
     def compute_batch_indices(self) -> np.ndarray:
         """Returns the indices in a batch of each device's examples and any mixing partners: (devices, 1 or 2, n)."""
@@ -79,21 +91,20 @@ class BatchSampler:
             streamed_inputs: (steps, 1 or 2, n, ...), this device's examples for consecutive steps, or `None`.
             scale: The image scale, for progressive resizing.
         """
-        epoch, step = jnp.divmod(step, self.plan.steps_per_epoch)
+        step = (step - data.first_step) % self.plan.full_epoch_steps
         batch_indices = jnp.asarray(self.compute_batch_indices())[lax.axis_index(DEVICE_AXIS)]
         ids = data.order[step * self.plan.batch_size + batch_indices]
         stored_inputs = data.inputs[ids] if streamed_inputs is None else streamed_inputs[step % len(streamed_inputs)]
 
         def augment_row(row: int) -> Array:
-            keys = make_example_keys(make_stream_key(seed, RandomStream.AUGMENTATION), ids[row])
-            return normalization.apply(
-                jax.vmap(self.preprocessor.augment, (0, 0, None))(stored_inputs[row], keys, epoch)
-            )
+            parameters = jax.tree.map(lambda values: values[ids[row]], data.augmentations)
+            return normalization.apply(jax.vmap(self.preprocessor.augment)(stored_inputs[row], parameters))
 
         inputs, classes = augment_row(0), data.labels[ids[0]]
         labels = classes
         if len(ids) > 1:
-            keys = make_example_keys(jax.random.fold_in(make_stream_key(seed, RandomStream.MIXING), epoch), ids[0])
+            epoch_key = jax.random.fold_in(make_stream_key(seed, RandomStream.MIXING), data.epoch)
+            keys = make_example_keys(epoch_key, ids[0])
             mix_batch = jax.vmap(functools.partial(self.preprocessor.mix, mixup=self.mixup, cutmix=self.cutmix))
             inputs, partner_weights = mix_batch(inputs, augment_row(1), keys)
             example_labels, partner_labels = jax.nn.one_hot(data.labels[ids], self.num_classes)

@@ -15,6 +15,7 @@ class RandomStream(enum.IntEnum):
     MIXING = 2
     SMOOTHING = 3
     DROPOUT = 4
+    PRUNING = 5
 
 
 def make_stream_key(seed: Any, stream: RandomStream) -> Array:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -31,14 +31,14 @@ _MIN_MID_EPOCH_INTERVAL_SECONDS = 10
 class _SavePolicy:
     """An Orbax `SaveDecisionPolicy` that keeps the cost of saving under 2%, unless it is given an interval."""
 
-    def __init__(self, steps_per_epoch: int, interval_seconds: float | None) -> None:
-        self._steps_per_epoch, self._interval_seconds = steps_per_epoch, interval_seconds
+    def __init__(self, epoch_boundaries: Iterable[int], interval_seconds: float | None) -> None:
+        self._epoch_boundaries, self._interval_seconds = set(epoch_boundaries), interval_seconds
         self._start_time = self._end_time = time.monotonic()
 
     def should_save(self, step: Any, previous_steps: Any, *, context: Any) -> bool:
         if self._interval_seconds is not None:
             return time.monotonic() - self._start_time >= self._interval_seconds
-        min_interval = _MIN_MID_EPOCH_INTERVAL_SECONDS if step.step % self._steps_per_epoch else 0
+        min_interval = 0 if step.step in self._epoch_boundaries else _MIN_MID_EPOCH_INTERVAL_SECONDS
         interval = max(_INTERVAL_TO_DURATION * (self._end_time - self._start_time), min_interval)
         return self._end_time >= self._start_time and time.monotonic() - self._end_time >= interval
 
@@ -62,9 +62,11 @@ class _StepNames:
 class Checkpoints:
     """Orbax's `CheckpointManager`, with a checksum and a fallback to the newest checkpoint that is intact."""
 
-    def __init__(self, directory: epath.Path, steps_per_epoch: int, interval_seconds: float | None = None) -> None:
+    def __init__(
+        self, directory: epath.Path, epoch_boundaries: Iterable[int], interval_seconds: float | None = None
+    ) -> None:
         self._directory = directory if files.is_remote(directory) else directory.resolve()  # Orbax needs that
-        self._policy = _SavePolicy(steps_per_epoch, interval_seconds)
+        self._policy = _SavePolicy(epoch_boundaries, interval_seconds)
         self._saved_step = 0
         self._is_open = False
 

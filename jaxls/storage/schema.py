@@ -38,6 +38,7 @@ STATE_KEYS: KeyTable = {
     "metric_sums": ("totals", {name: (name, None) for name in ("loss", "nll", "accuracy")}),
     "finite_step_count": ("finite_steps", None),
     "averages": ("averages", None),
+    "pruning": ("pruning", {name: (name, None) for name in ("recent_margins", "visit_counts", "margin_totals")}),
 }
 
 

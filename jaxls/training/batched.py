@@ -194,10 +194,11 @@ def _train_epoch(
     steps: CompiledSteps, states: TrainState, inputs: _ModelInputs, orders: Array, examples: Array
 ) -> tuple[TrainState, dict[str, Array]]:
     """All arguments but the (N, D) `examples` have a leading axis of models."""
-    step_count = steps.plan.steps_per_epoch
+    step_count = steps.plan.full_epoch_steps
 
     def train_model(state: TrainState, inputs: _ModelInputs, order: Array) -> tuple[TrainState, dict[str, Array]]:
-        data, values = EpochData(order, inputs.labels, examples), inputs.hyperparameters
+        data = EpochData(state.step // step_count, state.step, order, inputs.labels, examples)
+        values = inputs.hyperparameters
         state = steps.trace_steps(1, state, data, step_count, values, inputs.supervision, streamed_inputs=None)
         labels, evaluator = inputs.watched_labels, steps.network.evaluator
         logits = evaluator.eval_step(state.eval_variables, inputs.watched_inputs, labels, PLAIN_VIEW, 1)["logits"]

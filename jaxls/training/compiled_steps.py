@@ -66,6 +66,7 @@ class CompiledSteps:
             self.create_method_state(),
             self.plan.train_size,
             has_averages=self.factory.ema_decay > 0,
+            is_pruned=self.plan.is_pruned,
         )
 
     def create_method_state(self) -> State:

@@ -26,7 +26,7 @@ def open_run(
 ) -> Iterator[tuple[RunContext, TrainState]]:
     """Yields the run's context, and its replicated state: that of the newest checkpoint, or else the initial one."""
     with contextlib.closing(
-        Checkpoints(workdir.checkpoints, steps.plan.steps_per_epoch, checkpoint_seconds)
+        Checkpoints(workdir.checkpoints, steps.plan.epoch_boundaries, checkpoint_seconds)
     ) as checkpoints:
         state, progress = checkpoints.restore(steps.create_state(seed), steps.network.template.list_legacy_names())
         with contextlib.closing(create_tracker(workdir, progress.history, user_tracker)) as tracker:

@@ -5,13 +5,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxls.data.loader import DataChunk, DataLoader
+from jaxls.data.pruning import record_epoch
 from jaxls.errors import DivergenceError, TrainingInterrupted
 from jaxls.runtime.console import log_info
 from jaxls.runtime.distributed import gather_from_hosts, is_primary_host
@@ -77,7 +78,7 @@ class TrainingLoop:
         if 0 < self._step < self._plan.total_steps:
             log_info(f"Resuming at step {self._step:,} of {self._plan.total_steps:,}.")
         self._progress.skip_steps(self._step)
-        chunks = loader.iterate_chunks(int(self._state.seed), self._step)
+        chunks = self._iterate_chunks(loader)
         with self._defer_signals(), contextlib.closing(chunks), contextlib.closing(self._context.checkpoints):
             while self._step < self._plan.total_steps:
                 start_time = time.perf_counter()
@@ -89,11 +90,17 @@ class TrainingLoop:
                     self._advance(chunk)
         return self._state
 
+    def _iterate_chunks(self, loader: DataLoader) -> Generator[DataChunk]:
+        """With pruning, the loader stops after each epoch, and continues from the state that the epoch has left."""
+        while True:
+            yield from loader.iterate_chunks(int(self._state.seed), self._step, _copy_to_host(self._state.pruning))
+
     def _advance(self, chunk: DataChunk) -> None:
         plan, checkpoints = self._plan, self._context.checkpoints
         is_profiled = self._dispatch_count == 1 and self._profile_steps
         step_count = self._profile_steps if is_profiled else self._dispatch_size
-        step_count = min(step_count, chunk.end_step - self._step, plan.period_steps - self._step % plan.period_steps)
+        period_end = plan.get_period_end(self._step)
+        step_count = min(step_count, chunk.end_step - self._step, period_end - self._step)
         # An accelerator's host has the cores to compile all functions at once. A CPU's first step would wait for them.
         if self._dispatch_count == 0 and not self._parallel.on_cpu:
             self._compile_all(chunk)
@@ -102,9 +109,9 @@ class TrainingLoop:
             step_seconds = self._dispatch(chunk, step_count if self._steps.network.policy.use_loops else 1)
         if self._dispatch_count == 1:
             self._compile_all(chunk)
-        if self._step % plan.period_steps == 0:
+        if self._step == period_end:
             self._state = self._steps.end_period(self._state)
-        if self._step % plan.steps_per_epoch == 0:
+        if plan.locate_step(self._step)[1] == 0:
             self._end_epoch()
 
         decisions = _HostDecisions(
@@ -123,7 +130,7 @@ class TrainingLoop:
 
     def _dispatch(self, chunk: DataChunk, step_count: int) -> float:
         """Returns the seconds for each step, without compilation."""
-        scale = self._plan.get_scale(self._step // self._plan.steps_per_epoch)
+        scale = self._plan.get_scale(self._plan.locate_step(self._step)[0])
         start_time = time.perf_counter() - self._parallel.compile_seconds
         self._state = self._steps.run_steps(self._state, chunk, step_count, scale)
         finite_step_count = int(self._state.finite_step_count)
@@ -138,10 +145,10 @@ class TrainingLoop:
         return seconds / step_count
 
     def _end_epoch(self) -> None:
-        epoch, stored = self._step // self._plan.steps_per_epoch, self._context.progress
+        epoch, stored = self._plan.locate_step(self._step)[0], self._context.progress
         record: EpochRecord = {"epoch": epoch, "step": self._step}
         for name, total in self._state.metric_sums._asdict().items():
-            record[f"train_{name}"] = float(total) / self._plan.steps_per_epoch
+            record[f"train_{name}"] = float(total) / self._plan.epoch_step_counts[epoch - 1]
         for callback in self._callbacks:
             record |= callback(EpochEnd(epoch, self._state, record)) or {}
         record |= {"seconds": stored.seconds, "input_seconds": stored.input_seconds}
@@ -149,10 +156,14 @@ class TrainingLoop:
         stored.seconds = stored.input_seconds = 0
         self._context.tracker.log_metrics(record)
         self._state = self._state._replace(metric_sums=self._parallel.replicate(MetricSums()))
+        if self._state.pruning is not None:
+            pruning = record_epoch(*_copy_to_host((self._state.pruning, self._state.margins)))
+            # Two donated arrays must not share a buffer, which a CPU device would take over from NumPy.
+            pruning, margins = self._parallel.replicate((pruning, pruning.margin_totals.copy()))
+            self._state = self._state._replace(pruning=pruning, margins=margins)
 
     def _save_checkpoint(self) -> None:
-        # A view of a CPU buffer would keep the next step from reusing it, so this takes copies.
-        if not all(np.isfinite(np.array(leaf)).all() for leaf in jax.tree.leaves(self._state.variables)):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(_copy_to_host(self._state.variables))):
             raise DivergenceError(f"the weights are not finite after step {self._step:,}; try a lower --learning_rate")
         self._context.checkpoints.save(self._step, self._state, self._context.progress)
 
@@ -170,3 +181,8 @@ class TrainingLoop:
             for number in numbers:
                 stack.callback(signal.signal, number, signal.signal(number, record_signal))
             yield
+
+
+def _copy_to_host[Tree](tree: Tree) -> Tree:
+    """Unlike `jax.device_get`, it takes no view of a CPU buffer, which would keep the next step from reusing it."""
+    return jax.tree.map(np.array, tree)

@@ -117,7 +117,7 @@ def _compute_timings(trained: TrainedModel, plan: BatchPlan) -> dict[str, float]
     if not (history := trained.history):
         return {}
     warm_epochs, seconds = history[1:] or history, sum(epoch["seconds"] for epoch in history)
-    warm_example_count = len(warm_epochs) * plan.steps_per_epoch * plan.batch_size
+    warm_example_count = sum(plan.epoch_step_counts[-len(warm_epochs) :]) * plan.batch_size
     return {
         "images_per_second": warm_example_count / sum(epoch["seconds"] for epoch in warm_epochs),
         "train_seconds": seconds,

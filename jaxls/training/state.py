@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxls.data.pruning import PruningState, create_pruning_state
 from jaxls.models.variables import ModelVariables
 from jaxls.smoothing.method import State
 
@@ -30,6 +31,7 @@ class TrainState(NamedTuple):
     metric_sums: MetricSums = MetricSums()
     finite_step_count: Any = np.int32(0)  # before the first loss that was not finite
     averages: Any = None  # with `--ema_decay`: the moving average of `get_averaged_fields(variables)`
+    pruning: PruningState | None = None  # with `--keep_fractions`; only the host reads and writes it
 
     @property
     def eval_variables(self) -> ModelVariables:
@@ -49,7 +51,9 @@ def create_train_state(
     train_size: int,
     *,
     has_averages: bool = False,
+    is_pruned: bool = False,
 ) -> TrainState:
     margins = np.zeros((train_size, 2), np.float32)
     averages = jax.tree.map(np.array, get_averaged_fields(variables)) if has_averages else None
-    return TrainState(np.int32(0), np.uint32(seed), variables, opt_state, method_state, margins, averages=averages)
+    state = TrainState(np.int32(0), np.uint32(seed), variables, opt_state, method_state, margins, averages=averages)
+    return state._replace(pruning=create_pruning_state(train_size)) if is_pruned else state

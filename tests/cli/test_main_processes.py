@@ -101,6 +101,14 @@ def test_resume_on_two_hosts_after_one_device_and_a_host_failure_matches_referen
 
 
 @pytest.mark.slow
+def test_pruning_on_two_hosts_matches_one_host(start_process):
+    wait_for_success(start_process("--workdir=reference", "--keep_fractions=1,0.5,0.5", device_count=1))
+    for host in start_hosts(start_process, "--keep_fractions=1,0.5,0.5"):
+        wait_for_success(host)
+    assert_close_to_reference("run", "reference")
+
+
+@pytest.mark.slow
 def test_resume_in_a_bucket_after_sigkill_matches_reference(start_process, reference_run):
     with bucket.serve_mock_bucket() as (objects, environment):
         path_flags = ["--workdir=gs://bucket/run", "--compilation_cache=gs://bucket/cache"]

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -11,8 +12,13 @@ from PIL import Image
 
 from jaxls.data.batch_plan import BatchConfig, make_batch_plan
 from jaxls.data.crop_stream import CropStream, WorkerCounts, select_worker_counts, shuffle_ids
+from jaxls.data.loader import DataLoader
+from jaxls.data.preprocessing import ImagePreprocessor
+from jaxls.data.pruning import create_pruning_state
+from jaxls.data.sampler import BatchSampler
 from jaxls.data.sources.registry import load_dataset
 from jaxls.errors import InputError
+from jaxls.runtime.data_parallel import DataParallel
 
 THREADS = WorkerCounts(0, 2)
 
@@ -36,7 +42,7 @@ def create_stream(batch_indices):
 
 def test_crop_stream_yields_each_epoch_in_shuffled_order_with_new_crops(photos):
     stream, train = create_stream(np.arange(24))
-    epochs = np.reshape(list(stream.iterate_batches(3, 0, THREADS)), (2, 48, 6, 6, 3))
+    epochs = np.reshape(list(stream.iterate_batches(3, range(4), THREADS)), (2, 48, 6, 6, 3))
     first, second = (crops[np.argsort(shuffle_ids(48, 3, epoch))] for epoch, crops in enumerate(epochs))
     for crops in (first, second):
         np.testing.assert_allclose(crops[..., 0].mean((1, 2)), train.read_inputs()[..., 0].mean((1, 2)), atol=1.5)
@@ -45,18 +51,31 @@ def test_crop_stream_yields_each_epoch_in_shuffled_order_with_new_crops(photos):
 
 
 def test_crop_stream_after_resume_in_worker_processes_yields_the_same_crops(photos):
-    expected = np.array(list(create_stream(np.arange(24))[0].iterate_batches(3, 0, THREADS)))
+    expected = np.array(list(create_stream(np.arange(24))[0].iterate_batches(3, range(4), THREADS)))
     # The second host of two, with mixing partners.
     indices = np.array([np.arange(6, 24), np.arange(5, 23)])
-    assert_array_equal(list(create_stream(indices)[0].iterate_batches(3, 1, WorkerCounts(2, 2))), expected[1:, indices])
+    assert_array_equal(
+        list(create_stream(indices)[0].iterate_batches(3, range(1, 4), WorkerCounts(2, 2))), expected[1:, indices]
+    )
     assert not multiprocessing.active_children()
+
+
+def test_loader_with_pruning_streams_the_crops_of_one_epochs_selection(photos):
+    train = create_stream(np.arange(24))[1]
+    plan = make_batch_plan(BatchConfig(12, 1, 12, 3, None, "1", "0.5"), train.size, 6, 1, small_microbatches=False)
+    loader = DataLoader(train, BatchSampler(plan, 3, ImagePreprocessor((6, 6))), DataParallel(jax.devices()[:1]), None)
+    chunks = list(loader.iterate_chunks(3, 2, create_pruning_state(train.size)))
+    assert [chunk.end_step for chunk in chunks] == [3, 4]
+    crops = np.reshape([chunk.streamed_inputs for chunk in chunks], (24, 6, 6, 3))
+    expected = train.read_inputs(np.asarray(chunks[0].epoch_data.order)[:24])
+    np.testing.assert_allclose(crops[..., 0].mean((1, 2)), expected[..., 0].mean((1, 2)), atol=1.5)
 
 
 def test_crop_stream_with_deleted_file_names_it(photos):
     stream, train = create_stream(np.arange(24))
     Path("photos/train/class1/07.jpg").unlink()
     with pytest.raises(InputError, match=r"07\.jpg any more \(No such file"):
-        list(stream.iterate_batches(0, 0, THREADS))
+        list(stream.iterate_batches(0, range(4), THREADS))
     with pytest.raises(InputError, match=r"07\.jpg any more"):
         train.read_inputs()
 
@@ -83,7 +102,6 @@ def test_load_dataset_with_random_crops_of_arrays_raises():
 
 @pytest.mark.slow
 def test_main_with_imagenet_recipe_learns_and_resumes_exactly(photos, monkeypatch):
-    from jaxls.data.loader import DataLoader
     from jaxls.main import main
 
     recipe = Path(__file__).parents[2] / "experiments" / "paper" / "imagenet.flags"

@@ -20,8 +20,12 @@ def test_crop_with_a_shift_equals_a_crop_of_the_padded_image(flipped, row_shift,
 
 
 def augment_images(epoch, size=(8, 10), **options):
-    augment = ImagePreprocessor(size, **options).augment
-    return np.asarray(jax.jit(jax.vmap(lambda key: augment(jax.numpy.asarray(IMAGE), key, epoch)))(KEYS))
+    preprocessor = ImagePreprocessor(size, **options)
+
+    def augment(key):
+        return preprocessor.augment(jax.numpy.asarray(IMAGE), preprocessor.sample_augmentation(key, epoch, IMAGE.shape))
+
+    return np.asarray(jax.jit(jax.vmap(augment))(KEYS))
 
 
 def test_augment_with_flip_samples_once_and_then_alternates():
