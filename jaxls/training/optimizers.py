@@ -43,8 +43,7 @@ class OptimizerConfig:
     warmup: float = 0
     head_rate: float = 1
     nesterov: bool = True
-    dtype: Any = jnp.float32  # of Muon's matmuls
-    batched: bool = False  # whether Muon batches them
+    batched: bool = False  # whether Muon batches its matmuls
 
     def create_schedule(self, peak_rate: float) -> optax.Schedule:
         milestones = parse_fractions("milestones", self.milestones)
@@ -104,7 +103,7 @@ def _create_muon(config: OptimizerConfig, params: nnx.State) -> optax.GradientTr
         return "offset" if isinstance(param, Offset) else "kernel" if param.ndim == 4 else "other"
 
     kernel_transform = optax.chain(
-        scale_by_muon(config.momentum, config.dtype, batched=config.batched),
+        scale_by_muon(config.momentum, batched=config.batched),
         optax.scale_by_learning_rate(config.create_schedule(config.learning_rate)),
         optax.stateless_with_tree_map(_renormalize_kernel),
     )

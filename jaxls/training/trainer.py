@@ -236,7 +236,6 @@ class Trainer:
             OptimizerConfig,
             total_steps=self.plan.total_steps,
             batch_size=self.plan.batch_size,
-            dtype=network.policy.dtype,
             batched=not self.parallel.on_cpu,
         )
         graph = get_eval_graph(network.template) if config.freeze_norms else nnx.graphdef(network.template)

@@ -45,10 +45,10 @@ def test_muon_at_the_first_step_matches_the_formula():
         assert_allclose(first[name], -1.85 * (rate * 2000 * GRADIENT[name] + 1e-6 * 2000 * VALUES[name]), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 5e-2)])
-def test_scale_by_muon_over_three_steps_matches_optax(dtype, tolerance):
-    gradients = np.random.default_rng(1).normal(size=(3, 3, 3, 16, 32)).astype(np.float32)
-    transform, nesterov = scale_by_muon(0.6, dtype), optax.trace(0.6, nesterov=True)
+@pytest.mark.parametrize(("mean", "tolerance"), [(0, 1e-5), (100, 1e-3)], ids=["full_rank", "nearly_rank_one"])
+def test_scale_by_muon_over_three_steps_matches_optax(mean, tolerance):
+    gradients = np.random.default_rng(1).normal(mean, size=(3, 3, 3, 16, 32)).astype(np.float32)
+    transform, nesterov = scale_by_muon(0.6), optax.trace(0.6, nesterov=True)
     reference = optax.chain(nesterov, optax.contrib.scale_by_muon(ns_steps=3, beta=0))
     state, reference_state = transform.init(gradients[0]), reference.init(gradients[0].reshape(-1, 32))
     for gradient in gradients:
@@ -60,7 +60,7 @@ def test_scale_by_muon_over_three_steps_matches_optax(dtype, tolerance):
 def test_muon_with_batched_kernels_gives_the_same_directions():
     shapes = {"a": (3, 3, 4, 8), "b": (3, 3, 8, 5), "c": (1, 1, 16, 8), "d": (3, 3, 8, 8)}
     grads = {name: RANDOM.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    transforms = (scale_by_muon(0.6, "float32", batched=batched) for batched in (False, True))
+    transforms = (scale_by_muon(0.6, batched=batched) for batched in (False, True))
     chex.assert_trees_all_close(*(jax.jit(each.update)(grads, each.init(grads))[0] for each in transforms), atol=1e-5)
 
 
