@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import xxhash
 from jax.experimental import topologies
 
 from benchmarks.harness import get_peak_bytes
 
 _TARGET_CONFIG = Path(__file__).with_name("h100.txtpb").read_text(encoding="utf-8")
 _KERNEL_PATTERN = re.compile(r' fusion\(.*?kind=(\w+)| custom-call\(.*?custom_call_target="(.*?)"')
+_EXECUTABLES: dict[str, Any] = {}  # by the hash of the lowered program
 # By default, JAX's allocator takes three quarters of a card's memory.
 MEMORY_LIMIT_BYTES = int(re.findall(r"device_memory_size: (\d+)", _TARGET_CONFIG)[0]) * 3 // 4
 
@@ -68,11 +70,15 @@ def make_abstract(tree: Any, sharding: jax.sharding.Sharding) -> Any:
 
 
 def compile_program(name: str, jitted: Any, *arguments: Any, options: dict[str, Any] | None = None) -> GpuProgram:
-    """Compiles `jitted` for `arguments`, which are abstract arrays on `get_gpu_devices`, with compiler `options`."""
+    """Compiles `jitted` for `arguments`, which are abstract arrays on `get_gpu_devices`, with compiler `options`.
+
+    A process compiles identical programs once.
+    """
     start_time = _get_cpu_seconds()
     lowered = jitted.lower(*arguments)
     lowered_time = _get_cpu_seconds()
-    executable = lowered.compile(options)
+    key = xxhash.xxh3_128_hexdigest(f"{options} {lowered.as_text()}".encode())
+    executable = _EXECUTABLES[key] = _EXECUTABLES.get(key) or lowered.compile(options)
     return GpuProgram(
         name,
         trace_seconds=lowered_time - start_time,
