@@ -63,7 +63,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[name for name in PARTS if name != "accelerator"])
     parser.add_argument("--quick", action="store_true", help="use small sizes, and skip the slow parts")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="the output directory")
-    parser.add_argument("--seed", type=int, default=0, help="the seed of both runs of the part `recipe`")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of all runs of the part `recipe`")
+    parser.add_argument("--other_checkout", type=Path, help="another version of jaxls, which `recipe` also times")
     parser.add_argument("--features", type=Path, help="an .npz of x_train, y_train, x_test and y_test for `comparison`")
     options = parser.parse_args()
     disable_malloc_trim()
@@ -71,7 +72,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     results: list[BenchmarkResult] = []
     parts = PARTS | {
-        "recipe": functools.partial(processes.time_recipe, seed=options.seed),
+        "recipe": functools.partial(processes.time_recipe, seed=options.seed, other_checkout=options.other_checkout),
         "comparison": functools.partial(comparison.time_comparisons, features_path=options.features),
     }
     for run_part in (run_part for name, run_part in parts.items() if name in options.parts):

@@ -14,27 +14,34 @@ from benchmarks.harness import BenchmarkResult, ProcessResult, report_durations,
 from jaxls.data.sources.registry import load_dataset
 
 _END_TO_END_TITLE = "CIFAR-10, the whole process"
+_JAXLS_NAME = "jaxls, ols.flags"
 _PEER_NAME = "the record in PyTorch"
 _TIME_SLICE_SECONDS = 10
 _SEED_COUNT = 5
 
 
-def time_recipe(quick: bool, seed: int = 0) -> Iterator[BenchmarkResult]:
+def time_recipe(quick: bool, seed: int = 0, other_checkout: Path | None = None) -> Iterator[BenchmarkResult]:
     """Yields the wall time of ols.flags and of the PyTorch peer. They are time-sliced, since CPU runs take minutes.
 
     Each process reads its data from disk, trains, and evaluates with test-time augmentation. jaxls starts with an
-    empty compilation cache.
+    empty compilation cache. With `other_checkout`, that version's own ols.flags takes turns too.
     """
     if quick:
         return
     with tempfile.TemporaryDirectory() as directory_name:
         directory = Path(directory_name)
         peer_commands = {_PEER_NAME: _make_peer_command(_write_cifar10(directory))} if peers.HAS_PYTORCH else {}
-        commands = [_make_jaxls_command("main", directory, "run"), *peer_commands.values()]
-        commands = [[*command, f"--seed={seed}"] for command in commands]
-        (seconds, _), *peer_results = run_round_robin(commands, _TIME_SLICE_SECONDS)
-        title = f"{_END_TO_END_TITLE}, seed {seed}"
-        yield _report_runs(title, seconds, [_read_result(directory / "run")], peer_commands, peer_results)
+        commands = {_JAXLS_NAME: _make_jaxls_command("main", directory / _JAXLS_NAME, "run")}
+        if other_checkout:  # `python -m` imports from the working directory first
+            name = f"{_JAXLS_NAME} of {other_checkout.resolve().name}"
+            commands[name] = ["env", f"--chdir={other_checkout}", *_make_jaxls_command("main", directory / name, "run")]
+        commands |= peer_commands
+        outputs = run_round_robin([[*command, f"--seed={seed}"] for command in commands.values()], _TIME_SLICE_SECONDS)
+        durations = {}
+        for name, (seconds, stdout) in zip(commands, outputs, strict=True):
+            results = json.loads(stdout) if name in peer_commands else [_read_result(directory / name / "run")]
+            durations[name] = seconds, _format_accuracies(results)
+        yield report_durations(f"{_END_TO_END_TITLE}, seed {seed}", durations)
 
 
 def time_accelerator_recipe(quick: bool) -> Iterator[BenchmarkResult]:
@@ -99,7 +106,7 @@ def _report_runs(
     peer_results: Iterable[tuple[float, str]],
 ) -> BenchmarkResult:
     """`peer_results` holds (seconds, stdout) pairs. The fastest peer is the baseline."""
-    durations = {"jaxls, ols.flags": (jaxls_seconds, _format_accuracies(jaxls_results))}
+    durations = {_JAXLS_NAME: (jaxls_seconds, _format_accuracies(jaxls_results))}
     for (seconds, stdout), name in sorted(zip(peer_results, peer_names, strict=True), reverse=True):
         durations[name] = seconds, _format_accuracies(json.loads(stdout))
     return report_durations(title, durations)
