@@ -53,7 +53,7 @@ def get_gpu_devices(device_count: int = 1) -> list[Any]:
             "gpu", "cuda", target_config=_TARGET_CONFIG, topology=f"1x1x{device_count}"
         )
     except (NotImplementedError, RuntimeError) as error:
-        raise RuntimeError(f"cannot compile for a GPU, which requires the extra `cuda`: {error}") from error
+        raise RuntimeError(f"compiling for a GPU requires the extra `cuda` and JAX_PLATFORMS=cpu: {error}") from error
     return topology.devices
 
 
