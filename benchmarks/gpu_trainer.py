@@ -98,7 +98,7 @@ def prepare_run(trainer: Trainer, config: Config) -> tuple[CompiledSteps, TrainS
     """Returns the steps of `config`'s method, and the state and the chunk with which its run begins."""
     steps = trainer.get_steps(config.smoothing)
     state = trainer.parallel.replicate(steps.create_state(config.seed))
-    return steps, state, next(trainer.loader.iterate_chunks(config.seed, 0))
+    return steps, state, next(trainer.loader.iterate_chunks(config.seed, 0, state.pruning))
 
 
 def compile_run(trainer: Trainer, config: Config) -> list[GpuProgram]:

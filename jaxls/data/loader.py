@@ -49,7 +49,9 @@ class DataLoader:
                 split.store, split.rows, self._plan, size, self._local_batch_indices[:, None]
             )
         self.is_streaming = _should_stream(split.size * example_bytes, parallel) if stream is None else stream
-        self._resident_data = parallel.replicate((split.labels, None if self.is_streaming else split.read_inputs()))
+        self._resident_data = parallel.replicate(
+            {"labels": split.labels, "inputs": None if self.is_streaming else split.read_inputs()}
+        )
         # Every host must split an epoch at the same steps.
         step_bytes = batch_indices.size * example_bytes // jax.process_count()
         self._chunk_steps = min(max(1, _CHUNK_BYTES // step_bytes), self._plan.full_epoch_steps)
@@ -106,11 +108,10 @@ class DataLoader:
         return EpochSelection(order, np.full(len(order), epoch, np.int32))
 
     def _load_epoch(self, seed: int, epoch: int, selection: EpochSelection) -> EpochData:
-        replicate, first_step = self._parallel.replicate, self._plan.epoch_boundaries[epoch]
-        augmentations = replicate(self._sample_augmentations(np.uint32(seed), selection.visit_counts))
-        return EpochData(
-            *replicate((np.int32(epoch), np.int32(first_step), selection.order)), *self._resident_data, augmentations
-        )
+        augmentations = self._sample_augmentations(np.uint32(seed), selection.visit_counts)
+        first_step = np.int32(self._plan.epoch_boundaries[epoch])
+        data = EpochData(np.int32(epoch), first_step, selection.order, None, None, augmentations, selection.weights)
+        return self._parallel.replicate(data)._replace(**self._resident_data)
 
 
 def _should_stream(byte_count: int, parallel: DataParallel) -> bool:

@@ -9,6 +9,9 @@ from jaxls.runtime.rng import RandomStream
 
 # The width of the uniform noise that is added to each example's rank in [0, 1).
 _RANK_NOISE = 0.5
+# A kept example's weight is its probability of being kept, at least the first value, to the power of the second. An
+# exponent of -1 would undo the selection's bias (InfoBatch, Qin 2024), but also its emphasis on hard examples.
+_MIN_KEEP_PROBABILITY, _WEIGHT_EXPONENT = 0.15, -0.5
 # An epoch ends with up to this many uniformly sampled batches, which then dominate batch norm's running statistics.
 _MAX_UNIFORM_STEPS, _MAX_UNIFORM_FRACTION = 5, 0.25
 # A mixed example whose own class has less weight than this has no usable margin.
@@ -28,6 +31,7 @@ class EpochSelection(NamedTuple):
 
     order: np.ndarray  # (N,) example ids, of which the epoch trains on as many as its steps hold
     visit_counts: np.ndarray  # (N,) by example id
+    weights: np.ndarray | None = None  # (N,) by example id: the factors of the losses
 
 
 def create_pruning_state(train_size: int) -> PruningState:
@@ -47,11 +51,13 @@ def select_examples(state: PruningState, labels: np.ndarray, plan: BatchPlan, se
     uniform_count = min(_MAX_UNIFORM_STEPS, int(_MAX_UNIFORM_FRACTION * step_count)) * plan.batch_size
     uniform_ids, ids = np.split(rng.permutation(len(labels)).astype(np.int32), [uniform_count])
     margins = np.where(state.visit_counts > 0, state.recent_margins, -np.inf)
-    priorities = _rank_within_classes(margins[ids], labels[ids]) + _RANK_NOISE * rng.random_sample(len(ids))
-    kept_ids, skipped_ids = np.split(
-        ids[priorities.argsort(kind="stable")], [step_count * plan.batch_size - uniform_count]
-    )
-    return EpochSelection(np.concatenate([rng.permutation(kept_ids), uniform_ids, skipped_ids]), state.visit_counts)
+    ranks = _rank_within_classes(margins[ids], labels[ids])
+    priorities = ranks + _RANK_NOISE * rng.random_sample(len(ids))
+    kept, skipped = np.split(priorities.argsort(kind="stable"), [step_count * plan.batch_size - uniform_count])
+    weights, threshold = np.ones(len(labels), np.float32), priorities[skipped].min(initial=np.inf)
+    weights[ids] = np.clip((threshold - ranks) / _RANK_NOISE, _MIN_KEEP_PROBABILITY, 1) ** _WEIGHT_EXPONENT
+    order = np.concatenate([rng.permutation(ids[kept]), uniform_ids, ids[skipped]])
+    return EpochSelection(order, state.visit_counts, weights)
 
 
 def record_epoch(state: PruningState, margin_totals: np.ndarray) -> PruningState:

@@ -29,6 +29,7 @@ class EpochData(NamedTuple):
     labels: Any  # (N,)
     inputs: Any  # (N, ...), or `None` if they are streamed
     augmentations: Any = None  # from `BatchSampler.sample_augmentations`
+    weights: Any = None  # (N,) by example id, with pruning
 
 
 class TrainBatch(NamedTuple):

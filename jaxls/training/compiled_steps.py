@@ -85,6 +85,8 @@ class CompiledSteps:
         streamed_inputs: Array | None,
     ) -> TrainState:
         """Takes `step_count` steps on one device, within one chunk of the data and with no return to the host."""
+        if data.weights is not None:
+            supervision = supervision._replace(example_weights=data.weights)
         train_step = self.factory.create_step(hyperparameters, supervision)
 
         def run_step(_: Any, state: TrainState) -> TrainState:

@@ -65,6 +65,14 @@ def test_select_examples_ends_the_epoch_with_uniformly_sampled_batches():
     assert abs(MARGINS[order[1500:1600]].mean()) < 0.25
 
 
+def test_select_examples_weights_an_example_by_its_probability_of_being_kept():
+    weights = select_examples(make_state(MARGINS), LABELS, make_plan("0.4"), 0, 1).weights
+    is_kept, ranks = select_mask(make_state(MARGINS)), MARGINS.argsort().argsort()
+    for is_in_range in (ranks < 400, abs(ranks - 1600) < 200):
+        assert_allclose(np.median(weights[is_in_range]), is_kept[is_in_range].mean() ** -0.5, rtol=0.1)
+    assert (select_examples(make_state(MARGINS), LABELS, make_plan("1,0.4"), 0, 0).weights == 1).all()
+
+
 def test_select_examples_depends_on_the_seed_and_the_epoch_alone():
     state = make_state(MARGINS)
     assert_array_equal(select_mask(state), select_mask(state))

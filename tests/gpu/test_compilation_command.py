@@ -18,7 +18,7 @@ def read_kernel_counts(output):
 def test_command_lists_every_program_and_the_total(capsys):
     main(FLAGS)
     *programs, total = read_kernel_counts(capsys.readouterr().out)
-    assert {"trace_steps(1)", "_run_batches(eval_step, 1)", "jit shuffle_ids"} <= dict(programs).keys()
+    assert {"trace_steps(1)", "_run_batches(eval_step, 1)", "jit sample_augmentations"} <= dict(programs).keys()
     assert total == ("total", sum(kernel_count for _, kernel_count in programs))
 
 
