@@ -34,6 +34,7 @@ from jaxls.data.images import (
     suppress_warnings,
 )
 from jaxls.data.pixel_range import BYTE_RANGE, FULL_16_BIT_RANGE, PixelRange, find_extrema, fit_pixel_range
+from jaxls.data.rules import CURRENT_RULES, DataRules
 from jaxls.errors import DamagedFileError, InputError, summarize_items
 
 _SIZE_SAMPLE_COUNT = 101
@@ -62,6 +63,7 @@ class DecodeOptions(NamedTuple):
     cache_directory: Path
     legacy: bool = False
     crop: str = "center"  # a value of `--crop`
+    rules: DataRules = CURRENT_RULES
 
 
 class ImageFile:

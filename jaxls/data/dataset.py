@@ -1,160 +1,22 @@
-"""Datasets and their splits."""
+"""A dataset: its splits, class names and metadata."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from jaxls.data.groups import describe_groups, group_splits
 from jaxls.data.pixel_range import BYTE_RANGE, PixelRange
+from jaxls.data.rules import CURRENT_RULES, DataRules
+from jaxls.data.split import InputKind, InputSpec, Split, Store, compute_digests
 from jaxls.errors import InputError, abbreviate_names
+
+__all__ = ["Dataset", "InputKind", "InputSpec", "Split", "Store", "compute_digests"]
 
 _TEST_FRACTION = 0.2
 _MAX_CLASS_NAME_CHARACTERS = 200
-_CHUNK_IMAGE_COUNT = 256
-
-type InputKind = Literal["image", "vector"]
-
-
-class InputSpec(NamedTuple):
-    """Describes one stored example: an (H, W, C) image or a (D,) vector."""
-
-    kind: InputKind
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def nbytes(self) -> int:
-        """The size of one example in bytes."""
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def plural_noun(self) -> str:
-        """What messages call the examples."""
-        return "images" if self.kind == "image" else "examples"
-
-
-class Store(Protocol):
-    """Holds (N, ...) examples, indexable by an array of rows. It is a NumPy array or a file."""
-
-    @property
-    def dtype(self) -> np.dtype: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, rows: Any, /) -> np.ndarray: ...
-
-
-def compute_digests(store: Store) -> np.ndarray:
-    """Returns a hash of each image's pixels, as (N,) uint64."""
-    chunks = np.split(np.arange(store.shape[0]), range(_CHUNK_IMAGE_COUNT, store.shape[0], _CHUNK_IMAGE_COUNT))
-    return np.fromiter((xxhash.xxh3_64_intdigest(image) for rows in chunks for image in store[rows]), np.uint64)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Split:
-    """Selects N rows of a store. An example's id is its index in the split."""
-
-    store: Store
-    rows: np.ndarray  # (N,) indices into the store
-    labels: np.ndarray  # (N,) int32
-    source_labels: np.ndarray  # (N,) before label noise and `--train_labels`
-    store_digests: np.ndarray | None = None  # for each row of the store; `None` for a built-in dataset
-    store_names: Sequence[str] | np.ndarray | None = None  # for each row of the store; `None` uses the row's index
-
-    @classmethod
-    def from_arrays(
-        cls,
-        store: Store,
-        labels: np.ndarray,
-        digests: np.ndarray | None = None,
-        names: Sequence[str] | np.ndarray | None = None,
-    ) -> Split:
-        """Returns a split of all N rows of `store`, with (N,) `labels` and optional (N,) `digests` and `names`."""
-        return cls(store, np.arange(len(labels)), labels.astype(np.int32), labels.astype(np.int32), digests, names)
-
-    @property
-    def size(self) -> int:
-        """The number of examples."""
-        return len(self.rows)
-
-    @property
-    def input_spec(self) -> InputSpec:
-        """The kind, shape and dtype of one example."""
-        shape = self.store.shape[1:]
-        return InputSpec("vector" if len(shape) == 1 else "image", shape, self.store.dtype)
-
-    @property
-    def digests(self) -> np.ndarray:
-        """The (N,) hashes of the images' pixels. A built-in dataset uses its row indices instead."""
-        return self.rows.astype(np.uint64) if self.store_digests is None else self.store_digests[self.rows]
-
-    def read_inputs(self, ids: Any = slice(None)) -> np.ndarray:
-        """Returns the (*ids.shape, ...) stored examples at `ids`, by default all of them."""
-        return self.store[self.rows[ids]]
-
-    def get_names(self, ids: Any = slice(None)) -> list[str]:
-        """Returns the name of each example at `ids`: its file, its value of a table's id column, or its row index."""
-        rows = self.rows[ids].tolist()
-        return [str(row if self.store_names is None else self.store_names[row]) for row in rows]
-
-    def select(self, ids: Any) -> Split:
-        """Returns the examples at `ids`, which is an index array, a boolean mask or a slice."""
-        return dataclasses.replace(
-            self, rows=self.rows[ids], labels=self.labels[ids], source_labels=self.source_labels[ids]
-        )
-
-    def partition(self, sizes: dict[str, int]) -> dict[str, Split]:
-        """Returns consecutive splits of the given `sizes`, by name."""
-        ends = itertools.accumulate(sizes.values())
-        return {
-            name: self.select(slice(end - size, end)) for (name, size), end in zip(sizes.items(), ends, strict=True)
-        }
-
-    def stratified_split(self, count: int) -> tuple[Split, Split]:
-        """Returns `count` examples and the rest. The split is deterministic, and keeps order and class proportions."""
-        order = np.argsort(_compute_class_quantiles(self.source_labels, np.ones(self.size)), kind="stable")
-        return self.select(np.sort(order[:count])), self.select(np.sort(order[count:]))
-
-    def subsample(self, count: int) -> Split:
-        """Returns `count` examples like `stratified_split`, but selects one of each class before any second one."""
-        order = np.argsort(_compute_class_quantiles(self.source_labels, np.ones(self.size)), kind="stable")
-        is_repeated_class = np.ones(self.size, bool)
-        is_repeated_class[np.unique(self.source_labels[order], return_index=True)[1]] = False
-        return self.select(np.sort(order[np.argsort(is_repeated_class, kind="stable")][:count]))
-
-    def hold_out(self, count: int) -> tuple[Split, Split]:
-        """Returns about `count` examples and the rest, stratified by class.
-
-        Identical images stay in the same split, and every class keeps an example in the rest.
-        """
-        _, first_ids, group_ids = np.unique(self.digests, return_index=True, return_inverse=True)
-        first_ids, group_ids = np.unique(first_ids[group_ids], return_inverse=True)  # numbered in the split's order
-        sizes, labels = np.bincount(group_ids), self.source_labels[first_ids]
-        order = np.argsort(_compute_class_quantiles(labels, sizes), kind="stable")
-        order = np.delete(order[::-1], np.unique(labels[order[::-1]], return_index=True)[1])[::-1]
-        if not len(order):
-            noun = self.input_spec.plural_noun
-            raise InputError(f"cannot hold out any of the {self.size} examples: no class has two distinct {noun}")
-        is_held_out = np.isin(group_ids, order[: 1 + np.abs(sizes[order].cumsum() - count).argmin()])
-        return self.select(is_held_out), self.select(~is_held_out)
-
-
-def _compute_class_quantiles(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Shuffles groups of `sizes` examples, and returns each group's quantile within its class, in [0, 1]."""
-    # RandomState's stream, unlike Generator's, is stable across NumPy versions.
-    permutation = np.random.RandomState(0).permutation(len(labels))
-    class_order = permutation[np.argsort(labels[permutation], kind="stable")]
-    class_sizes, labels, sizes = np.bincount(labels, sizes), labels[class_order], sizes[class_order]
-    quantiles = np.empty(len(labels))
-    quantiles[class_order] = (sizes.cumsum() - (class_sizes.cumsum() - class_sizes)[labels] - sizes / 2) / class_sizes[
-        labels
-    ]
-    return quantiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,19 +35,29 @@ class Dataset:
     legacy: bool = False  # whether it follows the rules in legacy.py
     has_own_test: bool = True  # whether the source has a held-out split; if not, `test` comes from its training data
     table_encoding: dict[str, Any] | None = None  # JSON that maps a table's columns to features
+    rules: DataRules = CURRENT_RULES  # by which it was read and split
+    extra_fingerprints: Mapping[str, str] = dataclasses.field(default_factory=dict)  # as `compute_fingerprints` has
 
     @classmethod
-    def from_splits(cls, splits: dict[str, Split], class_names: Sequence[str], **fields: Any) -> Dataset:
-        """Returns a dataset in which no image occurs in two splits.
+    def from_splits(
+        cls, splits: dict[str, Split], class_names: Sequence[str], cells: np.ndarray | None = None, **fields: Any
+    ) -> Dataset:
+        """Returns a dataset in which no example occurs in two splits, and no group in two that are made here.
 
         Args:
             splits: "train", and optionally "validation" and "test". Without "test", "validation" becomes the test
                 split. Without either, a fifth of "train" is held out.
             class_names: The class names, in index order.
+            cells: For a table, (rows of all `splits`, columns) values that are equal for equal cells.
             **fields: Other fields of the dataset.
         """
         if len(class_names) < 2:
             raise InputError(f"a classifier requires at least 2 classes, but the data has {list(class_names)}")
+        if fields.get("rules", CURRENT_RULES).grouping == "related" and not fields.get("legacy"):
+            splits, notes = group_splits(splits, cells)
+            fields["notes"] = (*fields.get("notes", ()), *notes)
+        else:
+            splits = {name: dataclasses.replace(split, store_groups=None) for name, split in splits.items()}
         train, validation, test = splits["train"], splits.get("validation"), splits.get("test")
         if test is None and not fields.get("legacy"):
             validation, test = None, validation
@@ -261,6 +133,7 @@ class Dataset:
             f"{self.train.input_spec.plural_noun.capitalize()}: "
             + ", ".join(f"{split.size:,} {name}" for name, split in splits.items()),
             *self.notes,
+            *describe_groups(splits),
         ]
         may_overlap = self.legacy and self.train.store_digests is not None and "test" in splits
         if may_overlap and (count := np.isin(self.test.digests, self.train.digests).sum()):
@@ -275,7 +148,11 @@ class Dataset:
         for name in ("train", "validation", "test"):
             split = self.splits.get(name, self.train.select([]))
             parts |= {f"the {name} {split.input_spec.plural_noun}": split.digests, f"the {name} labels": split.labels}
-        return {name: xxhash.xxh3_64_hexdigest(content) for name, content in parts.items()}
+        if self.rules.grouping == "related":
+            groups = (split.groups for split in self.splits.values())
+            parts["the groups"] = b"".join(each.astype(np.int64).tobytes() for each in groups if each is not None)
+        fingerprints = {name: xxhash.xxh3_64_hexdigest(content) for name, content in parts.items()}
+        return {**fingerprints, **self.extra_fingerprints}
 
     def _hold_out(self, count: int) -> tuple[Split, Split]:
         return self.train.stratified_split(count) if self.legacy else self.train.hold_out(count)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxls.data.dataset import compute_digests
+from jaxls.data.split import compute_digests
 
 # Equal vectors are duplicates if independent features would give fewer than this many of them.
 _MAX_EXPECTED_COUNT = 1e-3

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from jaxls.data.pixel_range import BYTE_RANGE, PixelRange, select_pixel_range
+from jaxls.data.rules import ColorSpace
 
 # Pillow also opens PostScript, video and scientific containers, which are not treated as images.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
@@ -74,7 +75,12 @@ def open_image(source: ImageSource) -> Image.Image:
 
 
 def read_image(
-    source: ImageSource, min_side: int | None = None, *, full_size_areas: Container[int] = (), legacy: bool = False
+    source: ImageSource,
+    min_side: int | None = None,
+    *,
+    full_size_areas: Container[int] = (),
+    legacy: bool = False,
+    color_space: ColorSpace = "srgb",
 ) -> DecodedImage:
     """Returns the decoded image, with its EXIF orientation applied.
 
@@ -83,6 +89,7 @@ def read_image(
         min_side: Lets a large JPEG be decoded faster at a reduced size, of at least twice this side.
         full_size_areas: The pixel counts of images that must be decoded at full size.
         legacy: Selects the rules of format 1.
+        color_space: "srgb" applies the image's ICC profile.
     """
     with open_image(source) as image:
         if min_side and image.width * image.height not in full_size_areas:

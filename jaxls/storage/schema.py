@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxls.data.rules import CURRENT_RULES, FORMAT_2_RULES, DataRules
 from jaxls.errors import InputError
 from jaxls.evaluation.extra_metrics import list_metric_settings
 from jaxls.evaluation.metrics import Predictions, calibrate
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The stored name of each field of a record, and the table of the record in that field, if any.
 type KeyTable = Mapping[str, tuple[str, KeyTable | None]]
@@ -46,6 +47,7 @@ class Origin(NamedTuple):
 
     legacy: bool = False  # whether it began in format 1, and reads its data as jaxls/data/legacy.py describes
     batch_size: int | None = None  # as fitted to the devices and the data of that time
+    rules: DataRules = CURRENT_RULES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +57,11 @@ class Description:
     settings: dict[str, Any]  # the recipe's flags
     legacy: bool
     batch_size: int | None
+    rules: DataRules
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.legacy, self.batch_size)
+        return Origin(self.legacy, self.batch_size, self.rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,7 @@ class ComparisonDescription(Description):
 
     tune: bool = False
     folds: int = 1
+    alternatives: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # other models' `settings`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +118,9 @@ def decode_record[Record: Description | LoopProgress](record_type: type[Record],
     if content["format_version"] == 1:
         content = content | {"legacy": True, "batch_size": None, "pixel_range": None, "fingerprints": {}}
     names = {field.name for field in dataclasses.fields(record_type)}
+    if "rules" in names:
+        rules = FORMAT_2_RULES if content["format_version"] <= 2 else DataRules(**content.get("rules"))  # type: ignore[arg-type]
+        content = content | {"rules": rules}
     return record_type(**{name: value for name, value in content.items() if name in names})  # type: ignore[return-value]
 
 

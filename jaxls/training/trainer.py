@@ -124,7 +124,7 @@ class Trainer:
             small_microbatches=not policy.backend.is_batch_major and not config.freeze_backbone,
             stored_batch_size=stored_batch_size,
         )
-        self.origin = Origin(dataset.legacy, self.plan.batch_size)
+        self.origin = Origin(dataset.legacy, self.plan.batch_size, dataset.rules)
         self._spec = create_model_spec(ModelRequest(config.model, config.width, legacy=dataset.legacy))
         options = {"norm_group_size": self.plan.norm_group_size, "seed": config.seed}
         if input_spec.kind == "vector":
@@ -166,7 +166,7 @@ class Trainer:
         fingerprints = self.compute_fingerprints(config.smoothing)
         workdir = open_workdir(config)
         if workdir.description.exists():
-            if workdir.read_origin() not in (self.origin, Origin(self.origin.legacy, batch_size=None)):
+            if workdir.read_origin() not in (self.origin, self.origin._replace(batch_size=None)):
                 raise InputError(f"{workdir.path} began with other defaults or devices; choose another --workdir")
             check_inputs(workdir, fingerprints, self.dataset)
 
@@ -295,6 +295,7 @@ class Trainer:
             settings=config.get_fields("recipe"),
             legacy=self.origin.legacy,
             batch_size=self.origin.batch_size,
+            rules=self.origin.rules,
             class_names=list(self.dataset.class_names),
             stored_shape=list(self.dataset.train.input_spec.shape),
             input_shape=self._input_shape,

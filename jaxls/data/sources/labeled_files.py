@@ -19,7 +19,7 @@ from jaxls.data.sources.layout import Layout
 
 def load_labeled_files(root: Path, layout: Layout, options: DecodeOptions) -> Dataset:
     """Returns the dataset of the files in `layout`, named relative to `root` and decoded according to `options`."""
-    files, notes = layout
+    files, notes, groups = layout
     class_names = sort_class_names(file.class_name for file in files["train"])
     paths = [file.path for split_files in files.values() for file in split_files]
     labels = np.concatenate(
@@ -36,7 +36,14 @@ def load_labeled_files(root: Path, layout: Layout, options: DecodeOptions) -> Da
     def read_example(index: int, min_side: int) -> tuple[DecodedImage, int]:
         with lock:
             full_size_areas = () if options.legacy else find_areas()
-        return read_image(paths[index], min_side, full_size_areas=full_size_areas, legacy=options.legacy), labels[index]
+        image = read_image(
+            paths[index],
+            min_side,
+            full_size_areas=full_size_areas,
+            legacy=options.legacy,
+            color_space=options.rules.color_space,
+        )
+        return image, labels[index]
 
     reader = ExampleReader(
         hash_file_metadata(paths),
@@ -49,7 +56,7 @@ def load_labeled_files(root: Path, layout: Layout, options: DecodeOptions) -> Da
     decoded = decode_examples(reader, options)
     prefix = os.path.join(root, "")
     file_names = [str(path).removeprefix(prefix) for path in paths]
-    all_examples = Split.from_arrays(decoded.store, labels, decoded.digests, file_names)
+    all_examples = Split.from_arrays(decoded.store, labels, decoded.digests, file_names, groups)
     return Dataset.from_splits(
         all_examples.partition({split: len(split_files) for split, split_files in files.items()}),
         class_names,
@@ -57,6 +64,7 @@ def load_labeled_files(root: Path, layout: Layout, options: DecodeOptions) -> Da
         pixel_range=decoded.pixel_range,
         notes=notes,
         legacy=options.legacy,
+        rules=options.rules,
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxls.data.classes import normalize_class_name
 from jaxls.data.image_files import iterate_images, list_image_directories
 from jaxls.errors import InputError, abbreviate_names
@@ -41,6 +43,7 @@ class Layout(NamedTuple):
 
     files: dict[str, list[LabeledFile]]  # by split, "train" first
     notes: tuple[str, ...] = ()  # messages for the user about ignored directories
+    groups: np.ndarray | None = None  # an id for each file, in the order of `files`
 
 
 # (a held-out directory without class directories, its split, the classes) -> its files, or `None` if it has no labels

@@ -54,7 +54,8 @@ def load_tfds(name: str, data_dir: str | None, options: DecodeOptions) -> Datase
                 ).features.feature
         except Exception as error:  # from ArrayRecord or protobuf
             raise InputError(f"{info.data_dir} is truncated or corrupt; remove it to prepare it again") from error
-        image = read_image(io.BytesIO(fields[image_key].bytes_list.value[0]), min_side, legacy=options.legacy)
+        file = io.BytesIO(fields[image_key].bytes_list.value[0])
+        image = read_image(file, min_side, legacy=options.legacy, color_space=options.rules.color_space)
         return image, fields[label_key].int64_list.value[0]
 
     records = [source.data_source for source in split_sources]
@@ -87,7 +88,9 @@ def load_tfds(name: str, data_dir: str | None, options: DecodeOptions) -> Datase
     ignored_splits = unused_splits + [f"{split} (unlabeled)" for split in sources if split not in splits]
     notes = (f"Ignored splits: {abbreviate_names(ignored_splits)}",) if ignored_splits else ()
     class_names = info.features[label_key].names
-    return Dataset.from_splits(splits, class_names, pixel_range=decoded.pixel_range, notes=notes, legacy=options.legacy)
+    return Dataset.from_splits(
+        splits, class_names, pixel_range=decoded.pixel_range, notes=notes, legacy=options.legacy, rules=options.rules
+    )
 
 
 def _open_splits(name: str, data_dir: str | None) -> dict[str, Any]:
