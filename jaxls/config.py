@@ -51,6 +51,15 @@ class Config:
     )
     label_column: str | None = define_setting(None, "A table's column of labels, if that is not evident.")
     file_column: str | None = define_setting(None, "A table's column of images or image files, if that is not evident.")
+    group_column: str | None = define_setting(
+        None, "A table's column whose rows must share a split, or none. Default: an id column whose values repeat."
+    )
+    feature_columns: str | None = define_setting(None, "Train on only these comma-separated columns of a table.")
+    ignore_columns: str | None = define_setting(None, "Leave out these comma-separated columns of a table.")
+    categorical_columns: str | None = define_setting(None, "Read these comma-separated columns as categories.")
+    missing_labels: str | None = define_setting(
+        None, "The comma-separated cells that mean a missing label, or none. Default: NA, ?, null, #N/A and their like."
+    )
     data_dir: str | None = _define_placement_setting(
         None, "The directory for datasets and downloads. Default: $JAXLS_DATA_DIR, else the user's cache directory."
     )

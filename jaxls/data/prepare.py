@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxls import files
+from jaxls.data.column_flags import ColumnFlags
 from jaxls.data.dataset import Dataset
 from jaxls.data.label_files import read_labels, read_labels_by_file
 from jaxls.data.label_noise import add_noise
+from jaxls.data.rules import CURRENT_RULES, DataRules
 from jaxls.data.sources.registry import load_dataset
 from jaxls.errors import InputError
 
@@ -31,10 +33,24 @@ class DataConfig:
     label_column: str | None = None
     file_column: str | None = None
     crop: str = "center"
+    group_column: str | None = None
+    feature_columns: str | None = None
+    ignore_columns: str | None = None
+    categorical_columns: str | None = None
+    missing_labels: str | None = None
+
+    @property
+    def column_flags(self) -> ColumnFlags:
+        return ColumnFlags(*(getattr(self, name) for name in ColumnFlags._fields))
 
 
 def prepare_dataset(
-    config: DataConfig, *, legacy: bool = False, pool: bool = False, arrays: Mapping[str, Any] | None = None
+    config: DataConfig,
+    *,
+    legacy: bool = False,
+    pool: bool = False,
+    arrays: Mapping[str, Any] | None = None,
+    rules: DataRules = CURRENT_RULES,
 ) -> Dataset:
     """Returns the dataset that `config` specifies.
 
@@ -43,6 +59,7 @@ def prepare_dataset(
         legacy: Selects the data rules of format 1.
         pool: Holds nothing out of the training data. If the source has no held-out split, `test` is `train`.
         arrays: Replaces `config.dataset` with arrays that have the keys of an .npz file.
+        rules: The rules that a stored run began with.
     """
     dataset = load_dataset(
         config.dataset if arrays is None else arrays,
@@ -52,6 +69,8 @@ def prepare_dataset(
         label_column=config.label_column,
         file_column=config.file_column,
         crop=config.crop,
+        column_flags=config.column_flags,
+        rules=rules,
     )
     if pool:
         dataset = dataset.merge_test()

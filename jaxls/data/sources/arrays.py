@@ -27,6 +27,7 @@ from jaxls.data.pixel_range import (
     fit_pixel_range,
     select_pixel_range,
 )
+from jaxls.data.rules import CURRENT_RULES, DataRules
 from jaxls.data.sources.array_keys import find_split_keys
 from jaxls.data.sources.source import DataSource
 from jaxls.errors import InputError
@@ -34,19 +35,26 @@ from jaxls.errors import InputError
 _CHUNK_IMAGE_COUNT = 1024
 
 
-def load_npz(path: Path, *, legacy: bool = False) -> Dataset:
+def load_npz(path: Path, *, legacy: bool = False, rules: DataRules = CURRENT_RULES) -> Dataset:
     """Returns the dataset in the .npz file at `path`. `legacy` selects the rules of format 1."""
     with open_npz(path) as file:
-        return load_arrays(file, str(path), legacy=legacy)
+        return load_arrays(file, str(path), legacy=legacy, rules=rules)
 
 
-def load_arrays(arrays: Mapping[str, Any], source_name: str = "the dataset", *, legacy: bool = False) -> Dataset:
+def load_arrays(
+    arrays: Mapping[str, Any],
+    source_name: str = "the dataset",
+    *,
+    legacy: bool = False,
+    rules: DataRules = CURRENT_RULES,
+) -> Dataset:
     """Returns the dataset of images or vectors in `arrays`, which has the keys of an .npz file.
 
     Args:
         arrays: Values that `np.asarray` converts. They are not modified.
         source_name: The name of `arrays` in error messages.
         legacy: Selects the rules of format 1.
+        rules: The rules that a stored run began with.
     """
     split_keys = find_split_keys(arrays, source_name, legacy=legacy)
     inputs, names, pixel_range = {}, {}, None
@@ -74,7 +82,9 @@ def load_arrays(arrays: Mapping[str, Any], source_name: str = "the dataset", *, 
         split: Split.from_arrays(inputs[split], convert_to_class_indices(names[split], class_names, y_key), digest)
         for (split, (_, y_key)), digest in zip(split_keys.items(), digests, strict=True)
     }
-    return Dataset.from_splits(splits, class_names, pixel_range=pixel_range or FULL_16_BIT_RANGE, legacy=legacy)
+    return Dataset.from_splits(
+        splits, class_names, pixel_range=pixel_range or FULL_16_BIT_RANGE, legacy=legacy, rules=rules
+    )
 
 
 def convert_to_vectors(values: Any, array_name: str) -> np.ndarray:
@@ -194,7 +204,9 @@ def _find_input_kind(name: str, file_column: str | None) -> InputKind:
 
 SOURCE = DataSource(
     lambda name: Path(name).expanduser().is_file(),
-    lambda name, options: load_npz(Path(name).expanduser(), legacy=options.decoding.legacy),
+    lambda name, options: load_npz(
+        Path(name).expanduser(), legacy=options.decoding.legacy, rules=options.decoding.rules
+    ),
     is_path=True,
     find_input_kind=_find_input_kind,
 )

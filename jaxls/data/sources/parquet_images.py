@@ -82,7 +82,9 @@ def load_parquet_images(labeled: LabeledTable, column: str, options: DecodeOptio
     path_ids, rows = labeled.path_ids.tolist(), labeled.row_indices.tolist()
 
     def read_example(index: int, min_side: int) -> tuple[DecodedImage, int]:
-        return read_image(images.read(path_ids[index], rows[index]), min_side), labels[index]
+        return read_image(
+            images.read(path_ids[index], rows[index]), min_side, color_space=options.rules.color_space
+        ), labels[index]
 
     selection = xxhash.xxh3_128_hexdigest(np.stack([labeled.path_ids, labeled.row_indices]))
     reader = ExampleReader(
@@ -102,4 +104,5 @@ def load_parquet_images(labeled: LabeledTable, column: str, options: DecodeOptio
         labeled.class_names,
         pixel_range=decoded.pixel_range,
         notes=labeled.notes,
+        rules=options.rules,
     )

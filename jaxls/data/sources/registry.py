@@ -11,9 +11,11 @@ import xxhash
 
 from jaxls import files
 from jaxls.data.cache import DecodeOptions, ExampleReader, decode_examples, make_not_encoded_error
+from jaxls.data.column_flags import NO_COLUMN_FLAGS, ColumnFlags
 from jaxls.data.dataset import Dataset, InputKind, Split, compute_digests
 from jaxls.data.encoded_images import EncodedImageStore
 from jaxls.data.images import SizePolicy, to_pil_image
+from jaxls.data.rules import CURRENT_RULES, DataRules
 from jaxls.data.sources import archives, arrays, cifar, digits, directories, tfds
 from jaxls.data.sources.source import DataSource, LoadOptions
 from jaxls.errors import InputError, make_unknown_name_error
@@ -57,6 +59,8 @@ def load_dataset(
     label_column: str | None = None,
     file_column: str | None = None,
     crop: str = "center",
+    column_flags: ColumnFlags = NO_COLUMN_FLAGS,
+    rules: DataRules = CURRENT_RULES,
 ) -> Dataset:
     """Returns the dataset `name`, with all images at one size.
 
@@ -68,20 +72,21 @@ def load_dataset(
         label_column: A value of `--label_column`.
         file_column: A value of `--file_column`.
         crop: A value of `--crop`.
+        column_flags: The other flags about a table's columns.
+        rules: The rules that a stored run began with.
     """
     configured_directory = data_dir or os.environ.get("JAXLS_DATA_DIR")
     default_directory = platformdirs.user_cache_dir("jaxls")
     directory = files.resolve_path(configured_directory or default_directory)
-    decoding = DecodeOptions(
-        SizePolicy(side), Path(directory if _is_writable(directory) else default_directory, "decoded"), legacy, crop
-    )
-    options = LoadOptions(directory, not configured_directory, decoding, label_column, file_column)
+    cache_directory = Path(directory if _is_writable(directory) else default_directory, "decoded")
+    decoding = DecodeOptions(SizePolicy(side), cache_directory, legacy, crop, rules)
+    options = LoadOptions(directory, not configured_directory, decoding, label_column, file_column, column_flags)
     if isinstance(name, str) and (label_column or file_column) and not _find_source(name).reads_tables:
         raise InputError(f"--{'label' if label_column else 'file'}_column requires a table, which {name} is not")
-    dataset = _find_source(name).load(name, options) if isinstance(name, str) else arrays.load_arrays(name)
+    dataset = _find_source(name).load(name, options) if isinstance(name, str) else arrays.load_arrays(name, rules=rules)
     if crop == "random_resized" and not isinstance(dataset.train.store, EncodedImageStore):
         raise make_not_encoded_error()
-    dataset = dataset.replace(legacy=legacy)
+    dataset = dataset.replace(legacy=legacy, rules=rules)
     spec = dataset.train.input_spec
     if spec.kind != "image" or decoding.size_policy.select_size([spec.shape[:2]]) == spec.shape[:2]:
         return dataset

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from etils import epath
 
 from jaxls.data.cache import DecodeOptions
+from jaxls.data.column_flags import NO_COLUMN_FLAGS, ColumnFlags
 from jaxls.data.dataset import Dataset, InputKind
 
 
@@ -17,6 +18,7 @@ class LoadOptions(NamedTuple):
     decoding: DecodeOptions
     label_column: str | None = None
     file_column: str | None = None
+    column_flags: ColumnFlags = NO_COLUMN_FLAGS
 
 
 class DataSource(NamedTuple):

@@ -36,7 +36,7 @@ def load_tables(root: Path, paths: list[Path], options: LoadOptions) -> Dataset:
         hint = "; set --dataset to the directory to read its splits" if len(paths) == 1 else ""
         labeled = labeled._replace(notes=(*labeled.notes, note + hint))
     if file_column is None:
-        return build_table_dataset(labeled)
+        return build_table_dataset(labeled, options.decoding.rules)
     if file_column in preview.image_columns:
         return load_parquet_images(labeled, file_column, options.decoding)
     return load_labeled_files(root, read_listed_layout(labeled, file_column, search), options.decoding)

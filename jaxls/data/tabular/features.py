@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from jaxls.data.classes import convert_to_class_indices
 from jaxls.data.dataset import Dataset, Split
 from jaxls.data.duplicates import compute_vector_digests
+from jaxls.data.rules import DataRules
 from jaxls.data.tabular.columns import is_id_name, is_label_name, split_words
 from jaxls.data.tabular.encoding import (
     MAX_CATEGORY_COUNT,
@@ -28,7 +29,7 @@ from jaxls.errors import InputError, abbreviate_names
 _MIN_EVIDENCE_ROW_COUNT = 20  # in fewer rows, a feature may be distinct or increasing by chance
 
 
-def build_table_dataset(labeled: LabeledTable) -> Dataset:
+def build_table_dataset(labeled: LabeledTable, rules: DataRules) -> Dataset:
     """Returns the dataset of the feature columns of `labeled`."""
     table, train_count = labeled.table, labeled.split_sizes["train"]
     labels = convert_to_class_indices(labeled.label_names, labeled.class_names, "a held-out split")
@@ -72,7 +73,11 @@ def build_table_dataset(labeled: LabeledTable) -> Dataset:
     store = EncodedTable(columns, fit_encoding(columns, np.arange(train_count)))
     (digests,) = compute_vector_digests(columns.hash_cells())
     splits = Split.from_arrays(store, labels, digests, labeled.get_names()).partition(labeled.split_sizes)
-    return refit_encoding(Dataset.from_splits(splits, labeled.class_names, notes=(*labeled.notes, *notes)))
+    return refit_encoding(
+        Dataset.from_splits(
+            splits, labeled.class_names, notes=(*labeled.notes, *notes), rules=rules, cells=columns.hash_cells()
+        )
+    )
 
 
 def _is_encodable(cells: pa.Array) -> bool:
