@@ -23,11 +23,16 @@ FORMAT_VERSION = 3
 type KeyTable = Mapping[str, tuple[str, KeyTable | None]]
 type NamedArrays = dict[str, np.ndarray]
 
+_NORMALIZATION_KEYS: KeyTable = {
+    "mean": ("mean", None),
+    "std": ("deviation", None),
+    "bins": ("bins", {name: (name, None) for name in ("columns", "low", "high")}),
+}
 VARIABLE_KEYS: KeyTable = {
     "params": ("params", None),
     "batch_stats": ("statistics", None),
     "frozen": ("frozen", None),
-    "normalization": ("normalisation", {"mean": ("mean", None), "std": ("deviation", None)}),
+    "normalization": ("normalisation", _NORMALIZATION_KEYS),
 }
 STATE_KEYS: KeyTable = {
     "step": ("step", None),

@@ -54,7 +54,7 @@ def extract_features(backbone: Network, variables: ModelVariables, *, data_dir: 
 
 def merge_head(backbone: ModelVariables, probe: ModelVariables) -> ModelVariables:
     """Returns `backbone` with the trained head of `probe`, into which the features' normalization is folded."""
-    mean, std = map(np.asarray, probe.normalization)
+    mean, std = np.asarray(probe.normalization.mean), np.asarray(probe.normalization.std)
     kernel = np.asarray(probe.params["head"]["kernel"]) / std[:, None]
     bias = np.asarray(probe.params["head"]["bias"]) - mean @ kernel
     return backbone._replace(params=backbone.params | {"head": {"kernel": kernel, "bias": bias}})

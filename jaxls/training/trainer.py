@@ -54,7 +54,7 @@ def train(config: Config, arrays: Mapping[str, Any] | None = None) -> Workdir:
     origin = workdir.read_origin()
     if find_pending_work(workdir, config.get_metric_flags()).is_complete:
         is_fixed = config.dataset in list_dataset_names() and not config.train_labels
-        dataset = None if is_fixed else prepare_dataset(config.select(DataConfig), legacy=origin.legacy, arrays=arrays)
+        dataset = None if is_fixed else _prepare_dataset(config, origin, arrays)
         fingerprints = _compute_shared_fingerprints(config, dataset, origin) | compute_method_fingerprints(
             config.smoothing
         )
@@ -145,8 +145,7 @@ class Trainer:
     @classmethod
     def from_config(cls, config: Config, origin: Origin, arrays: Mapping[str, Any] | None = None) -> Trainer:
         devices = find_devices(config.accelerator)
-        dataset = prepare_dataset(config.select(DataConfig), legacy=origin.legacy, arrays=arrays)
-        return cls(config, dataset, devices, stored_batch_size=origin.batch_size)
+        return cls(config, _prepare_dataset(config, origin, arrays), devices, stored_batch_size=origin.batch_size)
 
     def describe_hardware(self) -> str:
         devices = self.parallel.devices
@@ -304,6 +303,10 @@ class Trainer:
             fingerprints=self.compute_fingerprints(config.smoothing),
             table_encoding=self.dataset.table_encoding,
         )
+
+
+def _prepare_dataset(config: Config, origin: Origin, arrays: Mapping[str, Any] | None) -> Dataset:
+    return prepare_dataset(config.select(DataConfig), legacy=origin.legacy, arrays=arrays, rules=origin.rules)
 
 
 def _compute_shared_fingerprints(config: Config, dataset: Dataset | None, origin: Origin) -> Fingerprints:
