@@ -1,14 +1,12 @@
 """Caches decoded images in a file that is read by row, so that a dataset need not fit in memory.
 
-With `--crop=random_resized` the images stay encoded, and an entry holds only their labels and digests.
+With `--crop=random_resized` the images stay encoded, and an entry holds only their labels, digests and signatures.
 """
 
 import contextlib
 import hashlib
 import math
 import os
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +21,7 @@ from jaxls import files
 from jaxls.caches import evict_entries, get_max_cache_bytes
 from jaxls.data.dataset import compute_digests
 from jaxls.data.encoded_images import EncodedImageStore
+from jaxls.data.image_store import ImageFile, compact_to_one_channel, write_header
 from jaxls.data.images import (
     MAX_DEFAULT_SIDE,
     DecodedImage,
@@ -34,7 +33,8 @@ from jaxls.data.images import (
     suppress_warnings,
 )
 from jaxls.data.pixel_range import BYTE_RANGE, FULL_16_BIT_RANGE, PixelRange, find_extrema, fit_pixel_range
-from jaxls.data.rules import CURRENT_RULES, DataRules
+from jaxls.data.rules import CURRENT_RULES, FORMAT_2_RULES, DataRules
+from jaxls.data.signatures import SignatureCollector, make_thumbnail
 from jaxls.errors import DamagedFileError, InputError, summarize_items
 
 _SIZE_SAMPLE_COUNT = 101
@@ -66,31 +66,6 @@ class DecodeOptions(NamedTuple):
     rules: DataRules = CURRENT_RULES
 
 
-class ImageFile:
-    """A `Store` backed by a .npy file. The file stays open, so eviction by another process is safe."""
-
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, path: Path, digests: np.ndarray | None = None) -> None:
-        """Opens `path`. Each image that is read is verified against the (N,) `digests`, if given."""
-        mapped = files.map_array(files.resolve_path(path))
-        self.shape, self._offset, self._digests = mapped.shape, mapped.offset, digests  # type: ignore[attr-defined]
-        self._path, self._file, self._lock = path, path.open("rb", buffering=0), threading.Lock()
-        self.close = weakref.finalize(self, self._file.close)
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        # Pages of a memory-mapped file would count toward this process's resident memory.
-        images = np.empty((*np.shape(rows), *self.shape[1:]), np.uint8)
-        for row, image in zip(np.ravel(rows).tolist(), images.reshape(-1, *self.shape[1:]), strict=True):
-            with self._lock:
-                self._file.seek(self._offset + row * image.size)
-                self._file.readinto(image.data)
-            if self._digests is not None and xxhash.xxh3_64_intdigest(image) != int(self._digests[row]):
-                self._path.unlink(missing_ok=True)
-                raise InputError(f"the cache entry {self._path} was damaged and is deleted; run the command again")
-        return images
-
-
 class DecodedImages(NamedTuple):
     """Holds an open cache entry."""
 
@@ -110,6 +85,7 @@ def decode_examples(reader: ExampleReader, options: DecodeOptions, channels: int
     """
     key = f"{reader.key} {reader.train_count} {options.size_policy} {options.legacy}"
     key += "" if options.crop == "center" else f" {options.crop}"
+    key += "" if options.rules == FORMAT_2_RULES else f" {options.rules.color_space} signatures"
     entry_name, directory = hashlib.sha256(os.fsencode(key)).hexdigest()[:24], options.cache_directory
     images_path, index_path, partial_path = (
         directory / f"{entry_name}{suffix}" for suffix in (".npy", "-index.npz", ".partial")
@@ -120,11 +96,11 @@ def decode_examples(reader: ExampleReader, options: DecodeOptions, channels: int
 
     def open_entry() -> DecodedImages:
         arrays = files.read_arrays(files.resolve_path(index_path))
-        labels, digests = arrays["labels"], arrays["digests"]
+        labels, digests, signatures = arrays["labels"], arrays["digests"], arrays.get("signatures")
         store = (
-            _create_encoded_store(reader, *arrays["size"].tolist())
+            _create_encoded_store(reader, arrays["size"].tolist(), options, signatures)
             if keeps_encoded
-            else ImageFile(images_path, digests)
+            else ImageFile(images_path, digests, signatures)
         )
         with contextlib.suppress(PermissionError):
             os.utime(index_path)  # for the eviction order
@@ -141,9 +117,9 @@ def decode_examples(reader: ExampleReader, options: DecodeOptions, channels: int
             files.write_arrays(files.resolve_path(index_path), _index_images(reader, options))
             return open_entry()
         try:
-            labels, pixel_range = _write_images(partial_path, reader, options, channels)
+            arrays = _write_images(partial_path, reader, options, channels)
             with contextlib.closing(ImageFile(partial_path)) as store:
-                arrays = {"labels": labels, "digests": compute_digests(store), "pixel_range": pixel_range}
+                arrays["digests"] = compute_digests(store)
             files.write_arrays(files.resolve_path(index_path), arrays)
             partial_path.replace(images_path)
         finally:
@@ -156,31 +132,44 @@ def make_not_encoded_error() -> InputError:
     return InputError("--crop=random_resized requires a --dataset of image files, such as a directory or tfds:NAME")
 
 
-def _create_encoded_store(reader: ExampleReader, height: int, width: int) -> EncodedImageStore:
+def _create_encoded_store(
+    reader: ExampleReader, size: list[int], options: DecodeOptions, signatures: np.ndarray | None
+) -> EncodedImageStore:
     assert reader.read_encoded is not None
+    height, width = size
     return EncodedImageStore(
         (reader.count, height, width, 3),
         lambda row: reader.read(row, max(height, width))[0],
         reader.read_encoded,
         reader.get_name,
+        options.rules.color_space,
+        signatures,
     )
 
 
 def _index_images(reader: ExampleReader, options: DecodeOptions) -> dict[str, Any]:
     """Decodes every image at a reduced size, so that unreadable files and duplicates are found before training."""
 
-    def compute_digest(_: int, image: DecodedImage) -> int:
+    def summarize_image(_: int, image: DecodedImage) -> tuple[int, np.ndarray]:
         if isinstance(image, HighBitDepthImage):
             raise ValueError("--crop=random_resized reads at most 8 bits per channel")
-        return xxhash.xxh3_64_intdigest(convert_to_opaque(image).convert("RGB").tobytes(), seed=image.width)
+        opaque = convert_to_opaque(image).convert("RGB")
+        return xxhash.xxh3_64_intdigest(opaque.tobytes(), seed=image.width), make_thumbnail(opaque)
 
     failures: dict[int, str] = {}
-    indexed = _read_examples(reader, range(reader.count), _DIGEST_MIN_SIDE, compute_digest, failures)
-    examples = list(tqdm(indexed, "Indexing", reader.count, leave=False, disable=None, unit=" images"))
+    labels, digests, collector = [], [], SignatureCollector()
+    indexed = _read_examples(reader, range(reader.count), _DIGEST_MIN_SIDE, summarize_image, failures)
+    for (digest, thumbnail), label in tqdm(
+        indexed, "Indexing", reader.count, leave=False, disable=None, unit=" images"
+    ):
+        labels.append(label)
+        digests.append(digest)
+        collector.add_thumbnail(thumbnail)
     _check_no_failures(reader, failures)
     return {
-        "labels": np.array([label for _, label in examples], np.int32),
-        "digests": np.array([digest for digest, _ in examples], np.uint64),
+        "labels": np.array(labels, np.int32),
+        "digests": np.array(digests, np.uint64),
+        "signatures": collector.get_signatures(),
         "pixel_range": BYTE_RANGE,
         "size": _select_size(reader, options),
     }
@@ -200,28 +189,28 @@ def _check_no_failures(reader: ExampleReader, failures: dict[int, str]) -> None:
         )
 
 
-def _write_images(
-    path: Path, reader: ExampleReader, options: DecodeOptions, channels: int | None
-) -> tuple[np.ndarray, PixelRange]:
-    """Returns the labels and the pixel range. High-bit-depth images may need a second pass with that range."""
+def _write_images(path: Path, reader: ExampleReader, options: DecodeOptions, channels: int | None) -> dict[str, Any]:
+    """Returns the labels, signatures and pixel range. High-bit-depth images may need a second pass with that range."""
     size = _select_size(reader, options)
     extrema: dict[int, tuple[float, float]] = {}  # of each high-bit-depth image
 
-    def convert_and_record_extrema(index: int, image: DecodedImage) -> np.ndarray:
-        if isinstance(image, HighBitDepthImage):
-            extrema[index] = find_extrema(image.values)
-        return resize_and_crop(image, *size, pixel_range=FULL_16_BIT_RANGE, crop=options.crop)
+    def write_with_range(pixel_range: PixelRange) -> dict[str, Any]:
+        def convert_image(index: int, image: DecodedImage) -> tuple[np.ndarray, np.ndarray]:
+            if isinstance(image, HighBitDepthImage):
+                extrema[index] = find_extrema(image.values)
+            opaque = convert_to_opaque(image, pixel_range).convert("RGB")
+            return resize_and_crop(opaque, *size, crop=options.crop), make_thumbnail(opaque)
 
-    labels = _write_pixels(path, reader, size, channels, convert_and_record_extrema)
+        return _write_pixels(path, reader, size, channels, convert_image)
+
+    arrays = write_with_range(FULL_16_BIT_RANGE)
     if options.legacy:
-        return labels, FULL_16_BIT_RANGE
+        return arrays | {"pixel_range": FULL_16_BIT_RANGE}
     train_values = [value for index, pair in extrema.items() if index < reader.train_count for value in pair]
     pixel_range = fit_pixel_range(min(train_values), max(train_values)) if train_values else BYTE_RANGE
     if extrema and pixel_range != FULL_16_BIT_RANGE:
-        _write_pixels(
-            path, reader, size, channels, lambda _, image: resize_and_crop(image, *size, 3, pixel_range, options.crop)
-        )
-    return labels, pixel_range
+        arrays = write_with_range(pixel_range)
+    return arrays | {"pixel_range": pixel_range}
 
 
 def _write_pixels(
@@ -229,24 +218,27 @@ def _write_pixels(
     reader: ExampleReader,
     size: tuple[int, int],
     channels: int | None,
-    convert: Callable[[int, DecodedImage], np.ndarray],
-) -> np.ndarray:
+    convert: Callable[[int, DecodedImage], tuple[np.ndarray, np.ndarray]],
+) -> dict[str, Any]:
+    """`convert` returns the stored pixels and the thumbnail."""
     failures: dict[int, str] = {}
-    labels, is_grayscale = [], channels != 3
+    labels, is_grayscale, collector = [], channels != 3, SignatureCollector()
     with path.open("w+b") as file:
-        _write_header(file, (reader.count, *size, 3))
+        write_header(file, (reader.count, *size, 3))
         data_offset = file.tell()
         decoded = _read_examples(reader, range(reader.count), max(size), convert, failures)
-        for pixels, label in tqdm(decoded, "Decoding", reader.count, leave=False, disable=None, unit=" images"):
+        progress = tqdm(decoded, "Decoding", reader.count, leave=False, disable=None, unit=" images")
+        for (pixels, thumbnail), label in progress:
             file.write(pixels.tobytes())
+            collector.add_thumbnail(thumbnail)
             labels.append(label)
             is_grayscale = is_grayscale and bool((pixels == pixels[..., :1]).all())
         _check_no_failures(reader, failures)
         if is_grayscale:
-            _compact_to_one_channel(file, data_offset, reader.count, size)
+            compact_to_one_channel(file, data_offset, reader.count, size)
         file.flush()
         os.fsync(file.fileno())
-    return np.array(labels, np.int32)
+    return {"labels": np.array(labels, np.int32), "signatures": collector.get_signatures()}
 
 
 def _read_examples(
@@ -275,20 +267,3 @@ def _read_examples(
             areas.clear()
             chunk = indices[chunk_start : chunk_start + _CHUNK_IMAGE_COUNT]
             yield from filter(None, map(read, chunk) if is_serial else executor.map(read, chunk))
-
-
-def _compact_to_one_channel(file: Any, data_offset: int, count: int, size: tuple[int, int]) -> None:
-    area = size[0] * size[1]
-    for chunk_start in range(0, count, _CHUNK_IMAGE_COUNT):
-        file.seek(data_offset + 3 * chunk_start * area)
-        gray_bytes = file.read(3 * _CHUNK_IMAGE_COUNT * area)[::3]
-        file.seek(data_offset + chunk_start * area)
-        file.write(gray_bytes)
-    file.truncate()
-    _write_header(file, (count, *size, 1))
-
-
-def _write_header(file: Any, shape: tuple[int, ...]) -> None:
-    file.seek(0)
-    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
-    file.flush()

@@ -19,6 +19,7 @@ from jaxls.data.batch_plan import BatchPlan
 from jaxls.data.encoded_images import EncodedImageStore
 from jaxls.data.images import format_decode_error
 from jaxls.data.random_crops import decode_random_crop
+from jaxls.data.rules import ColorSpace
 
 _MAX_TASK_IMAGE_COUNT = 16
 # Decoding holds the GIL for about a tenth of its time, which limits the threads that one process can keep busy.
@@ -63,6 +64,7 @@ class _CropDecoder:
     size: tuple[int, int]
     seed: int
     task_positions: Sequence[np.ndarray]  # the indices in a batch that each of a step's tasks decodes
+    color_space: ColorSpace
 
     def __call__(self, task_index: int) -> np.ndarray | _ReadFailure:
         step, part = divmod(task_index, len(self.task_positions))
@@ -72,7 +74,7 @@ class _CropDecoder:
         for index, example_id in enumerate(ids.tolist()):
             row, rng = int(self.rows[example_id]), random.Random(self.seed << 64 | epoch << 32 | example_id)
             try:
-                crops[index] = decode_random_crop(self.read_encoded(row), self.size, rng)
+                crops[index] = decode_random_crop(self.read_encoded(row), self.size, rng, self.color_space)
             except Exception as error:  # Pillow's decoders raise many exception types
                 return _ReadFailure(row, format_decode_error(error))
         return crops
@@ -105,7 +107,9 @@ class CropStream:
         is_in_order = np.array_equal(positions, self.batch_indices.ravel())
         task_count = math.ceil(len(positions) / _MAX_TASK_IMAGE_COUNT)
         task_positions = np.array_split(positions, task_count)
-        decoder = _CropDecoder(self.store.read_encoded, self.rows, self.plan, self.size, seed, task_positions)
+        decoder = _CropDecoder(
+            self.store.read_encoded, self.rows, self.plan, self.size, seed, task_positions, self.store.color_space
+        )
 
         def assemble_batch(parts: Sequence[np.ndarray | _ReadFailure]) -> np.ndarray | _ReadFailure:
             if failures := [part for part in parts if isinstance(part, _ReadFailure)]:

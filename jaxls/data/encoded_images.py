@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxls.data.images import DecodedImage, format_decode_error, resize_and_crop, suppress_warnings
+from jaxls.data.rules import ColorSpace
 from jaxls.errors import InputError
 
 
@@ -30,6 +31,8 @@ class EncodedImageStore:
         read_image: Returns the decoded image of a row.
         read_encoded: Returns the encoded image of a row. It must be picklable with cloudpickle.
         get_name: Returns the name of a row, for errors.
+        color_space: That of `read_image`, which the training crops must have too.
+        signatures: (N,) by which copies are found.
     """
 
     dtype = np.dtype(np.uint8)
@@ -40,8 +43,10 @@ class EncodedImageStore:
         read_image: Callable[[int], DecodedImage],
         read_encoded: Callable[[int], bytes],
         get_name: Callable[[int], str],
+        color_space: ColorSpace = "srgb",
+        signatures: np.ndarray | None = None,
     ) -> None:
-        self.shape, self.read_encoded = shape, read_encoded
+        self.shape, self.read_encoded, self.color_space, self.signatures = shape, read_encoded, color_space, signatures
         self._read_image, self._get_name = read_image, get_name
 
     def __getitem__(self, rows: Any) -> np.ndarray:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxls.data.partition import has_repeats, number_groups
+from jaxls.data.image_copies import find_image_copies
+from jaxls.data.partition import find_components, has_repeats, number_groups
 from jaxls.data.repeated_rows import find_repeated_rows
+from jaxls.data.signatures import read_signatures
 from jaxls.data.split import Split
 
 # Copies may not chain the user's groups into one that holds more than this fraction of the examples.
@@ -20,11 +22,13 @@ def group_splits(splits: dict[str, Split], cells: np.ndarray | None) -> tuple[di
     indices, notes = np.arange(len(digests)), []
     if splits["train"].store_digests is None:  # the digests are row indices, which repeat between stores
         return splits, notes
+    labels = np.concatenate([split.labels for split in splits.values()])
     if splits["train"].input_spec.kind == "image":
-        copy_ids, description = indices, "Resized or recompressed copies of an image"
+        signatures = np.concatenate([read_signatures(split.store, split.rows) for split in splits.values()])
+        copy_ids, description = find_image_copies(signatures, labels), "Resized or recompressed copies of an image"
     else:
         arrays = [_read_vectors(split) for split in splits.values()] if cells is None else [cells]
-        copy_ids, is_common = find_repeated_rows(arrays, np.concatenate([split.labels for split in splits.values()]))
+        copy_ids, is_common = find_repeated_rows(arrays, labels)
         description = "Rows that repeat far above chance"
         digests = digests + np.where(is_common, indices, 0).astype(np.uint64)
     copy_ids = join_groups(copy_ids, digests)
@@ -49,14 +53,6 @@ def join_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return number_groups(first if has_repeats(first) else second)
     first, second = number_groups(first), number_groups(second)
     return number_groups(find_components(first, len(first) + second, 2 * len(first))[first])
-
-
-def find_components(sources: np.ndarray, targets: np.ndarray, node_count: int) -> np.ndarray:
-    """Returns the (node_count,) connected component of each node, given the (E,) ends of the edges."""
-    from scipy.sparse import coo_array, csgraph  # here, because most data has no copies and SciPy is slow to import
-
-    graph = coo_array((np.ones(len(sources), bool), (sources, targets)), (node_count, node_count))
-    return csgraph.connected_components(graph, directed=False)[1]
 
 
 def count_shared_examples(splits: Mapping[str, Split]) -> dict[str, int]:

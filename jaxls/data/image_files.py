@@ -9,7 +9,7 @@ from PIL import Image
 from jaxls.data.images import FORMATS, open_image
 
 # Includes formats that Pillow cannot read, so that such photos are reported and not silently skipped.
-_IMAGE_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw"} | {
+_IMAGE_SUFFIXES = {".heic", ".heif", ".hif", ".jxl", ".dng", ".cr2", ".nef", ".arw"} | {
     suffix for suffix, image_format in Image.registered_extensions().items() if image_format in FORMATS
 }
 _SYSTEM_DIRECTORIES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")

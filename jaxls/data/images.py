@@ -13,11 +13,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
+from jaxls.data.color_profiles import convert_to_srgb, find_srgb_transform
 from jaxls.data.pixel_range import BYTE_RANGE, PixelRange, select_pixel_range
 from jaxls.data.rules import ColorSpace
 
 # Pillow also opens PostScript, video and scientific containers, which are not treated as images.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF", "JPEG2000")
 _TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -71,7 +72,13 @@ class SizePolicy:
 
 def open_image(source: ImageSource) -> Image.Image:
     """Opens `source` lazily, if it is in one of `FORMATS`."""
-    return Image.open(source, formats=[image_format for image_format in FORMATS if image_format in Image.OPEN])
+    with contextlib.suppress(Image.UnidentifiedImageError):
+        return Image.open(source, formats=[name for name in FORMATS if name in Image.OPEN and name != "HEIF"])
+    import pi_heif  # here, because few datasets have HEIC files
+
+    if "HEIF" not in Image.OPEN:
+        pi_heif.register_heif_opener()
+    return Image.open(source, formats=["HEIF"])
 
 
 def read_image(
@@ -94,9 +101,11 @@ def read_image(
     with open_image(source) as image:
         if min_side and image.width * image.height not in full_size_areas:
             image.draft(None, (2 * min_side, 2 * min_side))
-        is_truncated = not legacy and _has_16_bit_color(image)
+        # A profile marks a photo, whose high bytes suffice, and not measurements in a part of the 16-bit range.
+        has_profile = color_space == "srgb" and find_srgb_transform(image) is not None
+        is_truncated = not (legacy or has_profile) and _has_16_bit_color(image)
         low_byte_tiles = _make_low_byte_tiles(image) if is_truncated else None
-        decoded = load_image(image, legacy=legacy)
+        decoded = load_image(image, legacy=legacy, color_space=color_space)
     if not low_byte_tiles:
         if is_truncated and np.asarray(decoded)[..., :3].max() <= _MAX_12_BIT_HIGH_BYTE:
             raise ValueError(
@@ -105,14 +114,14 @@ def read_image(
         return decoded
     with open_image(source) as image:
         image.tile = low_byte_tiles  # type: ignore[attr-defined]
-        low_bytes = np.asarray(load_image(image))
+        low_bytes = np.asarray(load_image(image, color_space="file"))
     high_bytes = np.asarray(decoded, np.uint16)
     alpha = Image.fromarray(high_bytes[..., 3].astype(np.uint8)) if high_bytes.shape[-1] == 4 else None
     return HighBitDepthImage((high_bytes << 8 | low_bytes)[..., :3], alpha)
 
 
-def load_image(image: Image.Image, *, legacy: bool = False) -> DecodedImage:
-    """Returns the pixels of an open `image`, with its EXIF orientation applied."""
+def load_image(image: Image.Image, *, legacy: bool = False, color_space: ColorSpace = "srgb") -> DecodedImage:
+    """Like `read_image`, for an open `image`."""
     image.load()
     is_inverted = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0 and not legacy
     # `ImageOps.exif_transpose` also rewrites the EXIF block, which fails on any tag of the wrong type.
@@ -121,7 +130,7 @@ def load_image(image: Image.Image, *, legacy: bool = False) -> DecodedImage:
         transpose = _TRANSPOSE_BY_ORIENTATION.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
     oriented = image.copy() if transpose is None else image.transpose(transpose)
     if not oriented.mode.startswith(("I", "F")):
-        return oriented
+        return convert_to_srgb(oriented) if color_space == "srgb" else oriented
     values = np.asarray(oriented)[..., None]
     if oriented.mode == "F":
         if not 0 <= values.min() <= values.max() < 255.5 / 255:

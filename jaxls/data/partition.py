@@ -22,6 +22,14 @@ def has_repeats(groups: np.ndarray | None) -> bool:
     return groups is not None and len(np.unique(groups)) < len(groups)
 
 
+def find_components(sources: np.ndarray, targets: np.ndarray, node_count: int) -> np.ndarray:
+    """Returns the (node_count,) connected component of each node, given the (E,) ends of the edges."""
+    from scipy.sparse import coo_array, csgraph  # here, because most data has no copies and SciPy is slow to import
+
+    graph = coo_array((np.ones(len(sources), bool), (sources, targets)), (node_count, node_count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
 def compute_class_quantiles(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Shuffles groups of `sizes` examples, and returns each group's quantile within its class, in [0, 1]."""
     permutation = _shuffle_indices(len(labels))

@@ -8,7 +8,9 @@ import struct
 import numpy as np
 from PIL import ExifTags, Image
 
+from jaxls.data.color_profiles import convert_to_srgb
 from jaxls.data.images import convert_to_opaque, open_image, read_image
+from jaxls.data.rules import ColorSpace
 
 try:
     import cykooz_resizer
@@ -44,14 +46,17 @@ def sample_crop_box(width: int, height: int, rng: random.Random) -> Box:
     return left, top, left + box_width, top + box_height
 
 
-def decode_random_crop(content: bytes, size: tuple[int, int], rng: random.Random) -> np.ndarray:
+def decode_random_crop(
+    content: bytes, size: tuple[int, int], rng: random.Random, color_space: ColorSpace = "srgb"
+) -> np.ndarray:
     """Returns a random box of the image file `content`, resized to (*size, 3) uint8 pixels."""
     with open_image(io.BytesIO(content)) as image:
         is_upright_jpeg = image.format == "JPEG" and not _has_orientation(image)
         width, height = image.size
     if is_upright_jpeg:
-        return _resize(_decode_jpeg_box(content, width, height, sample_crop_box(width, height, rng), size), size)
-    opaque = convert_to_opaque(read_image(io.BytesIO(content)))
+        crop = _decode_jpeg_box(content, width, height, sample_crop_box(width, height, rng), size)
+        return _resize(convert_to_srgb(crop) if color_space == "srgb" else crop, size)
+    opaque = convert_to_opaque(read_image(io.BytesIO(content), color_space=color_space))
     return _resize(opaque.crop(sample_crop_box(*opaque.size, rng)), size)
 
 

@@ -30,11 +30,12 @@ type ImageLike = str | os.PathLike[str] | io.IOBase | Image.Image | np.ndarray
 
 
 class ImageConverter:
-    """Applies a run's size, crop and pixel range."""
+    """Applies a run's size, crop, color space and pixel range."""
 
     def __init__(self, description: RunDescription) -> None:
         self._legacy, self._crop = description.legacy, description.settings.get("crop", "center")
         self._pixel_range = PixelRange(*description.pixel_range) if description.pixel_range else None
+        self._color_space = description.rules.color_space
         height, width, channels = description.stored_shape
         self._shape = (height, width, channels)
 
@@ -74,9 +75,9 @@ class ImageConverter:
             image = os.fsdecode(image.filename)  # Pillow would keep only the high byte of 16-bit color
         try:
             if isinstance(image, Image.Image):
-                decoded = load_image(image, legacy=self._legacy)
+                decoded = load_image(image, legacy=self._legacy, color_space=self._color_space)
             else:
-                decoded = read_image(image, max(self._shape[:2]), legacy=self._legacy)
+                decoded = read_image(image, max(self._shape[:2]), legacy=self._legacy, color_space=self._color_space)
             return resize_and_crop(
                 decoded, *self._shape, pixel_range=self._pixel_range or FULL_16_BIT_RANGE, crop=self._crop
             )
