@@ -147,7 +147,7 @@ def test_main_with_default_flip_learns_classes_that_are_mirror_images(capsys):
     [
         ("result.json", "user data", "not from a jaxls run"),
         ("model.safetensors", "user data", "not from a jaxls run"),
-        ("run.json", '{"format_version": 3, "settings": {}}', "format 3"),
+        ("run.json", '{"format_version": 4, "settings": {}}', "format 4"),
     ],
 )
 def test_main_with_an_unrelated_or_newer_workdir_fails_and_keeps_its_files(flags, name, content, message, capsys):

@@ -167,9 +167,9 @@ def test_load_run_with_a_zeroed_model_file_raises(reference_run):
 @pytest.mark.usefixtures("incomplete_run")
 def test_resume_with_a_newer_checkpoint_format_fails(flags, capsys):
     path = Path("run/checkpoints/24/progress/metadata")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
     assert run_command(main, [*flags, "--workdir=run"]) == 2
-    assert "has format 3" in capsys.readouterr().err
+    assert "has format 4" in capsys.readouterr().err
     assert path.exists()
 
 
