@@ -35,7 +35,8 @@ def main(arguments: Sequence[str]) -> None:
     if is_help_request(arguments):
         print(__doc__, format_flags_help(ComparisonConfig, Config), sep="\n")
         return
-    config, comparison_config = parse_arguments(arguments)
+    values, _ = parse_flags(arguments, ComparisonConfig, Config)
+    config, comparison_config = create_comparison_configs(values)
     with initialize_runtime(config.compilation_cache, config.select(ClusterConfig)):
         _, text = run_comparison(config, comparison_config, _write_report)
     if text:

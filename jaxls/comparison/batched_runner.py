@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 
 from jaxls import files
-from jaxls.comparison.folds import assign_folds, select_test_examples
+from jaxls.comparison.folds import assign_folds, limit_fold_count, select_test_examples
 from jaxls.comparison.results import Candidate, Run, Score, SoftLabels
 from jaxls.comparison.trials import Trial, compute_score, make_file_name
 from jaxls.config import Config
@@ -119,7 +119,7 @@ class BatchedRunner:
             return assign_folds(pool, self._fold_count)
         if self._trainer.dataset.has_own_test:
             return np.full(pool.size, -1)
-        return np.where(assign_folds(pool, _INNER_FOLD_COUNT) == 0, 0, -1)
+        return np.where(assign_folds(pool, limit_fold_count(pool, _INNER_FOLD_COUNT)) == 0, 0, -1)
 
     def _select_test_splits(self, dataset: Dataset) -> list[Split]:
         if dataset.has_own_test:
@@ -145,9 +145,10 @@ class BatchedRunner:
             )
             holdout_names = {other: "test{}-test{}".format(*sorted((fold, other))) for other in others}
         else:
-            inner_folds = np.full(pool.size, -1)
-            inner_folds[~is_tested] = assign_folds(pool.select(~is_tested), _INNER_FOLD_COUNT)
-            holdout_names = {other: f"test{fold}-inner{other}" for other in range(_INNER_FOLD_COUNT)}
+            inner_folds, train = np.full(pool.size, -1), pool.select(~is_tested)
+            inner_count = limit_fold_count(train, _INNER_FOLD_COUNT)
+            inner_folds[~is_tested] = assign_folds(train, inner_count)
+            holdout_names = {other: f"test{fold}-inner{other}" for other in range(inner_count)}
         example_count = 0
         for other, holdout_name in holdout_names.items():
             split = pool.select(inner_folds == other).stratified_split(_MAX_VALIDATION_EXAMPLES)[0]
@@ -182,7 +183,7 @@ class BatchedRunner:
         return Score.average([values and Score(*values) for values in map(self._index["scores"].get, keys)])
 
     def _write_index(self) -> None:
-        self._directory.mkdir(exist_ok=True)
+        self._directory.mkdir(parents=True, exist_ok=True)
         files.write_json(self._index_path, self._index)
 
     def _get_path(self, trial: Trial) -> epath.Path:
@@ -198,6 +199,7 @@ class BatchedRunner:
     def _write_trial(self, trial: Trial, model: BatchedResult) -> None:
         split, network = self._vector_test_splits[trial.fold], self._network
         arrays: dict[str, Any] = {"test_labels": split.labels}
+        arrays |= {} if split.groups is None else {"test_groups": split.groups}
         result: dict[str, Any] | None = None
         if model.variables is not None and (logits := self._compute_logits(model, split)) is not None:
             plan, steps = self._trainer.plan, self._trainer.get_steps(*trial.candidate)

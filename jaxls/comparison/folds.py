@@ -8,19 +8,32 @@ import numpy as np
 
 from jaxls.comparison.results import Run, average_histories
 from jaxls.data.dataset import Split
+from jaxls.data.partition import assign_parts, has_repeats
 from jaxls.errors import InputError
 from jaxls.evaluation.calibration import cross_fit_temperatures
 from jaxls.evaluation.metrics import METRICS, Predictions
 
 
 def assign_folds(split: Split, fold_count: int) -> np.ndarray:
-    """Returns the (N,) fold of each example. Folds are stratified, and identical examples share one."""
+    """Returns the (N,) fold of each example. Folds are stratified, and a group or identical examples share one."""
+    if (groups := split.groups) is not None and has_repeats(groups):
+        if (group_count := len(np.unique(groups))) < fold_count:
+            raise InputError(
+                f"{fold_count} folds require as many groups, but {split.size:,} examples are in {group_count}; "
+                "set fewer --folds, or another --group_column"
+            )
+        return assign_parts(split.source_labels, groups, [1 / fold_count] * fold_count)
     _, first_ids, group_ids = np.unique(split.digests, return_index=True, return_inverse=True)
     if len(first_ids) < fold_count:
         raise InputError(f"{len(first_ids)} distinct examples are too few for {fold_count} folds")
     # RandomState's stream, unlike Generator's, is stable across NumPy versions.
     order = np.lexsort((np.random.RandomState(0).permutation(len(first_ids)), split.source_labels[first_ids]))
     return (np.argsort(order) % fold_count)[group_ids]
+
+
+def limit_fold_count(split: Split, fold_count: int) -> int:
+    """Returns `fold_count`, or the number of groups in `split` if that is smaller, but at least 2."""
+    return fold_count if split.groups is None else max(2, min(fold_count, len(np.unique(split.groups))))
 
 
 def select_test_examples(pool: Split, ids: np.ndarray) -> Split:
@@ -47,7 +60,7 @@ def merge_runs(runs: Sequence[Run]) -> Run:
         keys = [key for key in folds[0] if key.startswith("test_")]
         # The scale of the logits depends on the fold's learning rate, so no temperature suits all folds.
         temperatures = [
-            cross_fit_temperatures(fold["test_logits"], fold["test_labels"])
+            cross_fit_temperatures(fold["test_logits"], fold["test_labels"], fold.get("test_groups"))
             if result["temperature_split"] == "test"
             else np.full(len(fold["test_labels"]), result["temperature"])
             for fold, result in zip(folds, results, strict=True)

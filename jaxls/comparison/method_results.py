@@ -49,6 +49,7 @@ class MethodResults:
         reliability: The confidence bins of all seeds together, by kind of logits.
         first_values: The calibrated per-example values of the first finished run.
         correct_counts: For each test example, the number of finished runs that classify it correctly.
+        test_groups: The (N,) group of each test example, if any are related.
     """
 
     entry: str
@@ -61,6 +62,7 @@ class MethodResults:
     reliability: dict[LogitsKind, ReliabilityBins] = field(default_factory=dict)
     first_values: PerExampleMetrics | None = None
     correct_counts: Any = 0
+    test_groups: np.ndarray | None = None
 
     @property
     def finished_runs(self) -> list[Run]:
@@ -81,6 +83,7 @@ def compute_method_results(entry: str, comparison: ComparisonResults) -> MethodR
         candidates = [_summarize_runs(*item, comparison.learning_rate) for item in runs_by_method.items()]
         method = min(candidates, key=functools.partial(_rank_candidate, comparison.metric)).method
         results = MethodResults(entry, method, comparison.learning_rate, candidates, runs_by_method[method])
+    results.test_groups = comparison.test_groups
     results.runs = [_add_predictions(results, run) if run.result is not None else run for run in results.runs]
     return results
 
@@ -124,10 +127,10 @@ def _add_predictions(results: MethodResults, run: Run) -> Run:
     results.correct_counts += values["raw"].correct.astype(np.int32)
 
     results.num_test_examples = len(labels)
-    groups = jackknife.assign_groups(len(labels))
+    blocks = jackknife.assign_blocks(len(labels), results.test_groups)
     for name, metric in METRICS.items():
         if metric.compute and metric.logits in values:
-            replicates = jackknife.compute_replicates(metric, values[metric.logits], groups)
+            replicates = jackknife.compute_replicates(metric, values[metric.logits], blocks)
             results.replicates.setdefault(name, {})[run.seed] = replicates
     for kind, kind_values in values.items():
         results.reliability[kind] = ReliabilityBins(*np.add(results.reliability.get(kind, 0), _sum_bins(kind_values)))

@@ -13,6 +13,11 @@ def format_notes(summary: Summary) -> list[str]:
         notes = [_describe_selection(row) for row in rows if len(row["candidates"]) > 1]
     if names := ", ".join(f"`{row['method']}`" for row in rows if row["rate_is_at_edge"]):
         notes.append(f"The best rate lies at the edge of the grid for {names}; a wider --learning_rate may do better.")
+    if summary["test_groups"] and summary["test_groups"] < summary["test_examples"]:
+        notes.append(
+            f"The {summary['test_examples']:,} test examples are in {summary['test_groups']:,} groups of related ones. "
+            "The intervals resample whole groups."
+        )
     if summary["noisy_held_out"]:
         notes.append(
             "The test labels come from the same source as the training labels, and may be as noisy. "

@@ -52,6 +52,20 @@ class Tuning(NamedTuple):
     is_at_edge: bool
 
 
+class ModelChoice(NamedTuple):
+    """The model of a comparison, which may have been chosen among several.
+
+    Attributes:
+        selected: The model with the best mean score. It is the one to use on all the data.
+        fold_models: The model that each fold is tested with.
+        validation_nlls: The calibrated NLL of the baseline with each model that finished, or empty without a choice.
+    """
+
+    selected: str
+    fold_models: Sequence[str]
+    validation_nlls: Mapping[str, float]
+
+
 class SoftLabels(NamedTuple):
     """The (C, C) submatrices of a run's (K, K) soft-label matrices, for C selected classes."""
 
@@ -104,6 +118,9 @@ class ComparisonResults:
         has_own_test: Whether the test split is the user's, and so is never trained on.
         has_learned_features: Whether the input of the model's head depends on the method.
         example_names: The name of each test example, or none.
+        model_choice: The model, and those that it was chosen from.
+        test_groups: The (N,) group of each test example, if any are related.
+        shared_group_counts: By held-out split of the user's, the number of its examples whose group is in training.
     """
 
     entries: dict[str, list[Run]]
@@ -123,6 +140,9 @@ class ComparisonResults:
     has_own_test: bool = True
     has_learned_features: bool = True
     example_names: Sequence[str] = ()
+    model_choice: ModelChoice = field(default_factory=lambda: ModelChoice("", (), {}))
+    test_groups: np.ndarray | None = None
+    shared_group_counts: Mapping[str, int] = field(default_factory=dict)
 
 
 def average_histories(histories: Sequence[Sequence[Mapping[str, Any]]]) -> list[dict[str, float]]:

@@ -50,7 +50,7 @@ class _Variances(NamedTuple):
     test: np.ndarray  # (M,)
     baseline: float  # of the mean of the M differences over the seeds, which is mostly the baseline's
     effective_count: float  # of independent, equal variances that would make their mean as precise
-    num_groups: int
+    num_blocks: int
 
 
 def compute_paired_differences(
@@ -66,12 +66,12 @@ def compute_paired_differences(
     Args:
         differences: The (M, S) difference for each method and seed.
         replicates: The (M, S, G) jackknife replicates of `differences`. Without them, only the seeds' variance counts.
-        example_weight: 1/N for an error rate on N examples, and 0 for other metrics.
+        example_weight: 1/N for an error rate on N independent examples, and 0 for other metrics.
         equivalence_margin: An interval that contains zero and lies within this distance of it is `EQUIVALENT`.
         max_difference: The largest possible magnitude of a difference, to which the intervals are clipped.
 
     Returns:
-        The M differences. They have no interval with fewer than 2 seeds or groups, or if the variance is zero.
+        The M differences. They have no interval with fewer than 2 seeds or blocks, or if the variance is zero.
     """
     num_methods, num_seeds = differences.shape
     if not differences.size:
@@ -84,7 +84,7 @@ def compute_paired_differences(
     variances = variances._replace(test=variances.test + 2 * example_weight**2)
     seed_counts = range(num_seeds, max(num_seeds, _MAX_SUGGESTED_SEEDS) + 1)
     seed_terms = np.stack([_compute_seed_terms(variances, count) for count in seed_counts], 1)
-    test_terms = _compute_squared_quantile(variances.num_groups - 1, num_methods) * variances.test
+    test_terms = _compute_squared_quantile(variances.num_blocks - 1, num_methods) * variances.test
 
     def create_difference(mean: float, seed_terms: np.ndarray, test_term: float) -> Difference:
         margins = np.sqrt(seed_terms + test_term).tolist()
@@ -104,18 +104,18 @@ def compute_paired_differences(
 
 def _estimate_variances(differences: np.ndarray, replicates: np.ndarray | None) -> _Variances:
     num_methods, num_seeds = differences.shape
-    interaction, test, num_groups = np.zeros(num_methods), np.zeros(num_methods), 2
+    interaction, test, num_blocks = np.zeros(num_methods), np.zeros(num_methods), 2
     if replicates is not None:
-        num_groups = replicates.shape[2]
+        num_blocks = replicates.shape[2]
         centered = replicates - replicates.mean(2, keepdims=True)
-        interaction = (num_groups - 1) * centered.var(1, ddof=1).mean(1)
-        test = np.maximum((num_groups - 1) * centered.mean(1).var(1) - interaction / num_seeds, 0)
+        interaction = (num_blocks - 1) * centered.var(1, ddof=1).mean(1)
+        test = np.maximum((num_blocks - 1) * centered.mean(1).var(1) - interaction / num_seeds, 0)
     # Satterthwaite's approximation, on each method's own residuals. The baseline is the row of zeros.
     values = np.vstack([np.zeros(num_seeds), differences])
     residuals = (values - values.mean(0)).var(1)
     effective_count = np.clip(residuals.sum() ** 2 / (np.square(residuals).sum() or 1) - 1, 1, num_methods)
     baseline = differences.mean(0).var(ddof=1)
-    return _Variances(differences.var(1, ddof=1), interaction, test, baseline, effective_count, num_groups)
+    return _Variances(differences.var(1, ddof=1), interaction, test, baseline, effective_count, num_blocks)
 
 
 def _compute_seed_terms(variances: _Variances, num_seeds: int) -> np.ndarray:
@@ -135,7 +135,7 @@ def _compute_seed_terms(variances: _Variances, num_seeds: int) -> np.ndarray:
     # This one keeps such a method from widening the intervals of all the others.
     unpooled_terms = _compute_squared_quantile(own_degrees, num_methods / _UNPOOLED_SHARE) * variances.seed
     # A few seeds can agree by chance. The interaction is a lower bound on their variance, and is well estimated.
-    min_terms = _compute_squared_quantile(variances.num_groups - 1, num_methods) * variances.interaction
+    min_terms = _compute_squared_quantile(variances.num_blocks - 1, num_methods) * variances.interaction
     return np.maximum(np.minimum(pooled_terms, unpooled_terms), min_terms) / num_seeds
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxls.comparison import verdict
 from jaxls.comparison.best_estimate import estimate_selected_error
 from jaxls.comparison.formatting import read_metric
+from jaxls.comparison.jackknife import compute_design_effect
 from jaxls.comparison.method_results import MethodResults, compute_method_results
 from jaxls.comparison.notes import format_notes
 from jaxls.comparison.results import ComparisonResults, MethodSummary, MetricSummary, Summary
@@ -37,12 +38,17 @@ def analyze_comparison(comparison: ComparisonResults) -> Analysis:
     metrics = [metric for metric in metrics if len(comparison.class_names) >= _MIN_CLASS_COUNTS.get(metric.name, 0)]
     differences = {metric: _compare_with_baseline(methods, metric, comparison.equivalence_margin) for metric in metrics}
     summary: dict[str, Any] = {
+        "model": comparison.model_choice.selected,
+        "fold_models": list(comparison.model_choice.fold_models),
+        "model_scores": dict(comparison.model_choice.validation_nlls),
         "baseline": methods[0].method,
         "metric": comparison.metric,
         "tuned": bool(comparison.tunings) and comparison.learning_rate is None,
         "folds": comparison.fold_count,
         "seeds": [run.seed for run in methods[0].runs],
         "test_examples": max(results.num_test_examples for results in methods),
+        "test_groups": None if comparison.test_groups is None else len(np.unique(comparison.test_groups)),
+        "shared_group_examples": dict(comparison.shared_group_counts),
         "num_classes": len(comparison.class_names),
         "noisy_held_out": comparison.noisy_held_out,
         "noisy_validation": comparison.noisy_validation,
@@ -145,13 +151,20 @@ def _compare_with_baseline(methods: Sequence[MethodResults], metric: Metric, mar
     intervals = compute_paired_differences(
         np.array([paired[index] for index in indices]),
         replicates,
-        example_weight=1 / methods[0].num_test_examples if metric.higher_is_better and replicates is not None else 0,
+        example_weight=_compute_example_weight(methods[0]) if metric.higher_is_better and replicates is not None else 0,
         equivalence_margin=margin,
         max_difference=1 if metric.is_fraction else _MAX_DIFFERENCES.get(metric.name, math.inf),
     )
     for index, interval in zip(indices, intervals, strict=True):
         differences[index] = interval
     return differences
+
+
+def _compute_example_weight(baseline: MethodResults) -> float:
+    """Returns the change in an error rate from one independent observation, which may be a whole group."""
+    if baseline.test_groups is None or baseline.first_values is None:
+        return 1 / baseline.num_test_examples
+    return compute_design_effect(baseline.first_values.correct, baseline.test_groups) / baseline.num_test_examples
 
 
 def _read_values(results: MethodResults, metric: Metric) -> dict[int, float]:

@@ -39,7 +39,9 @@ def format_verdict(summary: Summary) -> list[str]:
         return ["Every run diverged. Lower the learning rate and try again."]
     paragraphs = (
         *_describe_metric(summary),
+        _describe_shared_groups(summary),
         _describe_rate(summary),
+        _describe_model(summary),
         _describe_best(summary),
         *_describe_calibration(summary),
         _describe_divergence(summary),
@@ -63,10 +65,10 @@ def _describe_metric(summary: Summary) -> list[str]:
         _filter_by_finding(alternatives, metric, each) for each in (BETTER, WORSE, EQUIVALENT, UNDETECTABLE)
     )
     if not (better or worse or equivalent or undecided):
-        return [
-            "One seed cannot separate a difference from noise. Run more: five is a good start.",
-            f"{name} has a test {noun} of {value}. {lowest}",
-        ]
+        headline = "One seed cannot separate a difference from noise. Run more: five is a good start."
+        if summary["test_groups"] == 1:
+            headline = "The test examples are all of one group, which cannot separate a difference from noise."
+        return [headline, f"{name} has a test {noun} of {value}. {lowest}"]
     details = [_describe_equivalence(equivalent, name, metric)] if equivalent else []
     details += [f"The {noun} is higher than with {name} for {_format_names(worse, metric)}."] if worse else []
     if better:
@@ -97,6 +99,31 @@ def _describe_equivalence(rows: Sequence[MethodSummary], baseline_name: str, met
     return f"{_format_names(rows)} {'is' if len(rows) == 1 else 'are'} equivalent to {baseline_name} within {bound}."
 
 
+def _describe_shared_groups(summary: Summary) -> str:
+    if not (counts := summary["shared_group_examples"]):
+        return ""
+    examples = _join_with_and([f"{count:,} {name}" for name, count in counts.items()])
+    effect = "The test metrics may be better than those on new groups"
+    if "test" not in counts:
+        effect = "Tuning and calibration may favor a model that memorizes"
+    return (
+        f"Your splits share groups: {examples} examples have a copy or a member of their group in training. {effect}. "
+        "Given the data as one split, jaxls keeps each group together."
+    )
+
+
+def _describe_model(summary: Summary) -> str:
+    scores, model = summary["model_scores"], summary["model"]
+    if model not in scores:
+        return ""
+    others = _join_with_and([f"{score:.3f} for `{name}`" for name, score in scores.items() if name != model] or [""])
+    text = f"The model is `{model}`: its calibrated NLL on validation data is {scores[model]:.3f}"
+    text += f", against {others}." if others else ", and the other diverged."
+    if (count := summary["fold_models"].count(model)) < summary["folds"]:
+        text += f" Each fold was tested with its own choice, which was `{model}` in {count} of {summary['folds']}."
+    return text
+
+
 def _describe_rate(summary: Summary) -> str:
     if summary["tuned"] or (rate := summary["methods"][0]["learning_rate"]) is None:
         return ""
@@ -111,9 +138,10 @@ def _describe_best(summary: Summary) -> str:
     data = "all the examples" if best["trains_on_test_examples"] else "all the training examples"
     source = "cross-validated" if summary["folds"] > 1 else "test"
     correction = ", corrected for having chosen the method" if best["is_corrected_for_selection"] else ""
+    estimate = "estimate" if "test" in summary["shared_group_examples"] else "unbiased estimate"
     return (
         f"The model in best/ is `{best['method']}` at rate {best['learning_rate']:g}, trained on {data}. "
-        f"The unbiased estimate of its error is {best['estimated_error']:.2%}: the {source} error{correction}."
+        f"The {estimate} of its error is {best['estimated_error']:.2%}: the {source} error{correction}."
         + " It comes from models with less training data, so best/ may do slightly better."
         * best["trains_on_test_examples"]
     )

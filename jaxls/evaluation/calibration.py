@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from jaxls.data.partition import assign_parts
+
 CALIBRATION_BINS = 15
 TEMPERATURE_BOUNDS = (0.05, 20.0)
 _FOLD_COUNT = 5
@@ -67,10 +69,12 @@ def fit_sampled_temperature(logits: np.ndarray, labels: np.ndarray, ids: np.ndar
     return fit_temperature(logits[ids], labels[ids])
 
 
-def cross_fit_temperatures(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns (N,) temperatures for (N, K) logits, each fitted on the folds that do not hold its example."""
+def cross_fit_temperatures(logits: np.ndarray, labels: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Returns (N,) temperatures for (N, K) logits, each fitted without its example and its group in (N,) `groups`."""
     ids, temperatures = _shuffle_ids(len(labels)), np.empty(len(labels))
     folds = np.arange(len(ids)) % _FOLD_COUNT
+    if groups is not None:
+        folds = assign_parts(labels, groups, [1 / _FOLD_COUNT] * _FOLD_COUNT)[ids]
     for fold in np.unique(folds):
         temperatures[ids[folds == fold]] = fit_sampled_temperature(logits, labels, ids[folds != fold])
     return temperatures

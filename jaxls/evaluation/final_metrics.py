@@ -24,6 +24,7 @@ def compute_predictions(
     for name, split in dataset.held_out_splits.items():
         logits = known_logits[name] if name in known_logits else evaluator.compute_logits(variables, split)
         predictions |= {f"{name}_labels": split.labels, f"{name}_logits": logits}
+        predictions |= {} if split.groups is None else {f"{name}_groups": split.groups}
     sample = dataset.test.stratified_split(_MAX_FEATURE_EXAMPLES)[0]
     return predictions | {"features": evaluator.compute_features(variables, sample), "feature_labels": sample.labels}
 

@@ -217,9 +217,10 @@ def compute_scaled_test_values(predictions: Mapping[str, np.ndarray], result: Ma
     logits, labels = predictions["test_logits"], predictions["test_labels"]
     if "test_temperatures" in predictions:  # each fold of a cross-validation has its own
         return compute_per_example_metrics(logits, labels, predictions["test_temperatures"])
-    is_cross_fitted = result.get("temperature_split") == "test"
-    temperature = calibration.cross_fit_temperatures(logits, labels) if is_cross_fitted else result["temperature"]
-    return compute_per_example_metrics(logits, labels, temperature)
+    if result.get("temperature_split") != "test":
+        return compute_per_example_metrics(logits, labels, result["temperature"])
+    temperatures = calibration.cross_fit_temperatures(logits, labels, predictions.get("test_groups"))
+    return compute_per_example_metrics(logits, labels, temperatures)
 
 
 # The functions on NumPy arrays that docs/metrics.md offers to users from this module, under their public names.

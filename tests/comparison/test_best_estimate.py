@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from jaxls.comparison.best_estimate import estimate_selected_error
-from jaxls.comparison.jackknife import assign_groups, compute_mean_replicates
+from jaxls.comparison.jackknife import assign_blocks, compute_mean_replicates
 from jaxls.comparison.method_results import MethodResults
 
 
 def create_results(errors):
-    replicates = {"error": {0: compute_mean_replicates(errors, assign_groups(len(errors)))}}
+    replicates = {"error": {0: compute_mean_replicates(errors, assign_blocks(len(errors)))}}
     return MethodResults("", "", None, [], [], len(errors), replicates)
 
 

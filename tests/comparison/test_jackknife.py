@@ -14,7 +14,7 @@ CUSTOM_METRIC = Metric("test_median_nll", "median_nll", "", "", lambda values: n
 def test_compute_replicates_matches_metric_without_each_group(metric):
     generator = np.random.default_rng(0)
     logits, labels = generator.normal(size=(250, 7)), generator.integers(7, size=250)
-    groups = jackknife.assign_groups(250)
+    groups = jackknife.assign_blocks(250)
     replicates = jackknife.compute_replicates(metric, compute_per_example_metrics(logits, labels), groups)
     for group in (0, 99):
         value = metric.compute(compute_per_example_metrics(logits[groups != group], labels[groups != group]))

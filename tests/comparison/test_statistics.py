@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from jaxls.comparison.formatting import read_metric
-from jaxls.comparison.jackknife import assign_groups, compute_mean_replicates, compute_replicates
+from jaxls.comparison.jackknife import assign_blocks, compute_mean_replicates, compute_replicates
 from jaxls.comparison.statistics import BETTER, EQUIVALENT, UNDETECTABLE, compute_paired_differences
 from jaxls.evaluation.metrics import METRICS, reduce_metrics
 from jaxls.evaluation.per_example import compute_per_example_metrics
@@ -32,7 +32,7 @@ def simulate_findings(num_seeds, num_methods, num_examples, num_trials, improvem
     the last method.
     """
     generator = np.random.default_rng([num_seeds, num_methods, num_examples])
-    groups = assign_groups(num_examples)
+    groups = assign_blocks(num_examples)
     thresholds = np.full((num_methods, 1, 1), stats.norm.isf(0.1))
     thresholds[-1] = stats.norm.isf(0.1 - improvement)
     seed_effects = SEED_EFFECT * np.reshape(
@@ -72,7 +72,7 @@ def estimate_power(num_seeds, num_methods, num_examples, num_trials):
 def estimate_false_positive_rate_by_metric(num_seeds, num_examples, num_trials):
     """Simulates the logits of three equal methods, and returns a rate for each metric of raw logits."""
     generator = np.random.default_rng([num_seeds, num_examples])
-    groups, labels = assign_groups(num_examples), np.zeros(num_examples, int)
+    groups, labels = assign_blocks(num_examples), np.zeros(num_examples, int)
     counts = dict.fromkeys(("error", "nll", "brier", "ece", "aurc"), 0)
     for _ in range(num_trials):
         logits = 2 * np.eye(4)[labels] + 0.9 * generator.normal(size=(num_examples, 4))
@@ -144,7 +144,7 @@ def test_paired_difference_without_replicates_matches_t_interval_over_seeds():
 
 def test_paired_difference_of_identical_seeds_matches_t_interval_over_examples():
     differences = np.random.default_rng(0).normal(size=100)
-    replicates = compute_mean_replicates(differences, assign_groups(100))
+    replicates = compute_mean_replicates(differences, assign_blocks(100))
     result = compute_paired_difference(np.full(3, differences.mean()), np.stack([replicates] * 3))
     assert (result.low, result.high) == pytest.approx(stats.ttest_1samp(differences, 0).confidence_interval())
     assert (result.finding, result.would_help) == (UNDETECTABLE, "more test data")
@@ -152,7 +152,7 @@ def test_paired_difference_of_identical_seeds_matches_t_interval_over_examples()
 
 def test_paired_difference_of_independent_noise_counts_interaction_once():
     differences = np.random.default_rng(0).normal(size=(200, 1000))
-    replicates = np.stack([compute_mean_replicates(row, assign_groups(1000)) for row in differences])
+    replicates = np.stack([compute_mean_replicates(row, assign_blocks(1000)) for row in differences])
     result = compute_paired_difference(differences.mean(1), replicates)
     assert result.high - result.difference == pytest.approx(1.97 / differences.size**0.5, rel=0.15)
 
