@@ -1,21 +1,26 @@
 """The commands as Python functions. They change no process-wide setting."""
 
+import csv
+import dataclasses
 import functools
+import io
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
-import numpy as np
 import xxhash
 
 from jaxls.cli.flags import parse_flags
-from jaxls.cli.recipe import create_comparison_configs, create_config
+from jaxls.cli.recipe import create_alternative_configs, create_comparison_configs, create_config
+from jaxls.cli.stored_rules import find_rules
 from jaxls.comparison.flags import ComparisonConfig
 from jaxls.comparison.sweep import run_comparison
 from jaxls.config import Config
 from jaxls.data.dataset import Dataset
-from jaxls.data.prepare import DataConfig, prepare_dataset
-from jaxls.data.sources.arrays import load_arrays
+from jaxls.data.prepare import DataConfig, load_configured_dataset, prepare_dataset
+from jaxls.data.rules import DataRules
+from jaxls.data.sources.registry import TABLE_KEY
+from jaxls.data.tensors import is_table
 from jaxls.errors import InputError
 from jaxls.inference.predictor import Predictor
 from jaxls.report import pictures
@@ -25,8 +30,17 @@ from jaxls.runtime.distributed import is_primary_host, sync_hosts
 from jaxls.training import trainer
 from jaxls.training.objects import register_method, register_model
 
-type DatasetLike = str | os.PathLike[str] | Mapping[str, Any]
 
+class ArrowStream(Protocol):
+    """A pandas or Polars DataFrame, or an Arrow table."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+type DatasetLike = str | os.PathLike[str] | Mapping[str, Any] | tuple[Any, Any] | ArrowStream
+
+_ARRAYS_PREFIX = "arrays_"
+_OBJECT_FLAGS = ("smoothing", "methods", "model")
 # These flags configure the whole process, which is the caller's to do.
 _PROCESS_FLAGS = {
     "compilation_cache": 'jax.config.update("jax_compilation_cache_dir", ...)',
@@ -39,7 +53,7 @@ def train(dataset: DatasetLike, flagfile: str | os.PathLike[str] | None = None, 
     """Trains a run, or resumes or reopens it, as `python -m jaxls.main` does.
 
     Args:
-        dataset: A value of `--dataset`, or arrays with the keys of an .npz file.
+        dataset: A value of `--dataset`, a DataFrame, an Arrow table, (X, y), or arrays with the keys of an .npz file.
         flagfile: A flag file or a preset, which `flags` override.
         **flags: Any other flags. `smoothing` may also be a `Method`, and `model` a Flax module or its factory.
 
@@ -49,8 +63,8 @@ def train(dataset: DatasetLike, flagfile: str | os.PathLike[str] | None = None, 
     Raises:
         InputError: If a flag or the data is invalid.
     """
-    request = _Request(dataset, flagfile)
-    workdir = trainer.train(create_config(request.parse(flags, Config), request.dataset), request.arrays)
+    request = _Request(dataset, flagfile, flags, is_comparison=False)
+    workdir = trainer.train(create_config(*request.resolve()), request.arrays)
     if is_primary_host():
         pictures.write_run_figures(workdir)
     sync_hosts()
@@ -63,7 +77,7 @@ def compare_methods(
     """Runs or resumes a comparison, as `python -m jaxls.compare` does.
 
     Args:
-        dataset: A value of `--dataset`, or arrays with the keys of an .npz file.
+        dataset: As `train` takes it.
         flagfile: A flag file or a preset, which `flags` override.
         **flags: Any other flags. `methods` is a list of specs and `Method` objects, and `learning_rate` may be a list.
 
@@ -73,49 +87,60 @@ def compare_methods(
     Raises:
         InputError: If a flag or the data is invalid.
     """
-    request = _Request(dataset, flagfile)
-    configs = create_comparison_configs(request.parse(flags, ComparisonConfig, Config), request.dataset)
-    analysis, text = run_comparison(*configs, write_report, request.arrays)
+    request = _Request(dataset, flagfile, flags, is_comparison=True)
+    values, vectors = request.resolve()
+    configs, alternatives = create_comparison_configs(values, vectors), create_alternative_configs(values, vectors)
+    analysis, text = run_comparison(*configs, write_report, request.arrays, alternatives)
     log_info(f"\n{text}")
     return dict(analysis.summary)
 
 
 class _Request:
-    """Converts Python values to flags. Arrays and objects get names that change whenever their content does."""
+    """Converts Python values to flags. Data and objects get names that change whenever their content does."""
 
-    def __init__(self, dataset: DatasetLike, flagfile: str | os.PathLike[str] | None) -> None:
-        self.arrays: Mapping[str, Any] | None = None
-        self.dataset: Dataset | None = None
-        if isinstance(dataset, Mapping):
-            self.arrays, self.dataset = dataset, load_arrays(dataset)
-            dataset = f"arrays_{xxhash.xxh3_64_hexdigest(ascii(self.dataset.compute_fingerprints()).encode())}"
-        elif not isinstance(dataset, str | os.PathLike):
-            raise InputError(
-                f"dataset must be a name, a path or a dict with x_train and y_train, not {type(dataset).__name__}"
-            )
-        self._arguments = [
+    def __init__(
+        self, dataset: Any, flagfile: str | os.PathLike[str] | None, flags: dict[str, Any], *, is_comparison: bool
+    ) -> None:
+        self.arrays = _convert_to_arrays(dataset)
+        self._flags, self._is_comparison = flags, is_comparison
+        arguments = [
             *([f"--flagfile={os.fspath(flagfile)}"] if flagfile else []),
-            f"--dataset={os.fspath(dataset)}",
+            f"--dataset={os.fspath(dataset) if self.arrays is None else _ARRAYS_PREFIX}",
+            *(
+                f"--{name}={_format_value(value)}"
+                for name, value in flags.items()
+                if value is not None and name not in _OBJECT_FLAGS
+            ),
         ]
-
-    def parse(self, flags: dict[str, Any], *settings_types: type) -> dict[str, Any]:
-        """Returns the value of each flag that is set, by name."""
-        object_names = ("smoothing", "methods", "model")
-        arguments = self._arguments + [
-            f"--{name}={_format_value(value)}"
-            for name, value in flags.items()
-            if value is not None and name not in object_names
-        ]
-        values, _ = parse_flags(arguments, *settings_types)
+        self._values, _ = parse_flags(arguments, *((ComparisonConfig, Config) if is_comparison else (Config,)))
         for name, alternative in _PROCESS_FLAGS.items():
-            if values.get(name):
+            if self._values.get(name):
                 raise InputError(f"{name} is a setting of the whole process; call {alternative} first instead")
+        names = DataConfig.__dataclass_fields__.keys()
+        self._data_config = Config(**{name: self._values[name] for name in self._values if name in names}).select(
+            DataConfig
+        )
 
-        @functools.cache
-        def get_dataset() -> Dataset:
-            names = DataConfig.__dataclass_fields__.keys()
-            config = Config(**{name: value for name, value in values.items() if name in names})
-            return prepare_dataset(config.select(DataConfig), arrays=self.arrays)
+    def resolve(self) -> tuple[dict[str, Any], Dataset | None]:
+        """Returns the value of each flag that is set, by name, and the dataset if it is in memory."""
+        resolve = functools.cache(self._resolve)
+
+        def create_run_config(rules: DataRules) -> Config:
+            return (
+                create_comparison_configs(*resolve(rules))[0] if self._is_comparison else create_config(*resolve(rules))
+            )
+
+        prefix = os.path.basename(self._data_config.dataset)
+        return resolve(find_rules(self._values, prefix, create_run_config, is_comparison=self._is_comparison))
+
+    def _resolve(self, rules: DataRules) -> tuple[dict[str, Any], Dataset | None]:
+        values, flags, dataset = dict(self._values), self._flags, None
+        if self.arrays is not None:
+            data_config = dataclasses.replace(self._data_config, image_size=None, resize=None)
+            dataset = load_configured_dataset(data_config, arrays=self.arrays, rules=rules)
+            digest = xxhash.xxh3_64_hexdigest(ascii(dataset.compute_fingerprints()).encode())
+            values["dataset"] = _ARRAYS_PREFIX + digest
+        get_dataset = functools.cache(lambda: prepare_dataset(self._data_config, arrays=self.arrays, rules=rules))
 
         def get_spec(method: Any) -> str:
             return method if isinstance(method, str) else register_method(method, get_dataset())
@@ -128,11 +153,31 @@ class _Request:
         if (method := flags.get("smoothing")) is not None:
             values["smoothing"] = get_spec(method)
         if (methods := flags.get("methods")) is not None:
-            if ComparisonConfig not in settings_types or type(methods) not in (list, tuple) or not methods:
+            if not self._is_comparison or type(methods) not in (list, tuple) or not methods:
                 raise InputError("methods must be a non-empty list, and is an argument of compare_methods only")
             values["methods"] = tuple(map(get_spec, methods))
-        return values
+        return values, dataset
+
+
+def _convert_to_arrays(dataset: Any) -> Mapping[str, Any] | None:
+    """Returns data in memory as `load_dataset` takes it, or `None` for a name or a path."""
+    if isinstance(dataset, str | os.PathLike):
+        return None
+    if is_table(dataset):
+        return {TABLE_KEY: dataset}
+    if isinstance(dataset, tuple) and len(dataset) == 2:
+        return {"x_train": dataset[0], "y_train": dataset[1]}
+    if not isinstance(dataset, Mapping):
+        raise InputError(
+            "dataset must be a name, a path or a dict with x_train and y_train, or else a DataFrame, an Arrow table "
+            f"or (X, y), not {type(dataset).__name__}"
+        )
+    return dataset
 
 
 def _format_value(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple | np.ndarray) else str(value)
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return str(value)
+    output = io.StringIO()
+    csv.writer(output, lineterminator="").writerow(value)  # quotes a column's name that contains a comma
+    return output.getvalue()

@@ -13,6 +13,11 @@ def normalize_class_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="replace").decode()).strip()
 
 
+def simplify_name(name: str) -> str:
+    """Returns `name` without case, spaces and underscores."""
+    return "".join(normalize_class_name(name).casefold().replace("_", " ").split())
+
+
 def sort_class_names(names: Iterable[str]) -> list[str]:
     """Returns the unique `names`: integers in numeric order, and then the others in lexicographic order."""
     return sorted(set(names), key=lambda name: (0, int(name), name) if _is_integer(name) else (1, 0, name))
@@ -61,12 +66,13 @@ def convert_to_class_indices(names: np.ndarray, class_names: Sequence[str], sour
     return np.array([index_by_name[name] for name in values.tolist()], np.int32)[inverse_indices]
 
 
-def check_no_unlabeled_marker(class_names: Sequence[str], source_name: str) -> None:
-    """Raises `InputError` if -1 is among more than two `class_names`, where it is ambiguous."""
-    if "-1" in class_names and len(class_names) > 2:
-        raise InputError(
-            f"{source_name} contains -1, which may be a class or mean unlabeled; remove those rows or rename it"
-        )
+def check_no_unlabeled_marker(
+    class_names: Sequence[str], source_name: str, advice: str = "remove those rows or rename it"
+) -> None:
+    """Raises `InputError` with `advice` if -1 is among `class_names` that are not a scale such as -1, 0 and 1."""
+    is_scale = len(class_names) <= 2 or "-2" in class_names or set(class_names) == {"-1", "0", "1"}
+    if "-1" in class_names and not is_scale:
+        raise InputError(f"{source_name} contains -1, which may be a class or mean unlabeled; {advice}")
 
 
 def _is_integer(name: str) -> bool:

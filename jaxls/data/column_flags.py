@@ -3,6 +3,10 @@
 import csv
 from typing import NamedTuple
 
+from jaxls.errors import InputError
+
+GROUP_NOTE = "Group column: "  # begins the note of a dataset whose table has one
+
 
 class ColumnFlags(NamedTuple):
     """Holds the flags of the same names."""
@@ -12,6 +16,12 @@ class ColumnFlags(NamedTuple):
     ignore_columns: str | None = None
     categorical_columns: str | None = None
     missing_labels: str | None = None
+
+    def refuse_feature_flags(self, reason: str) -> None:
+        """Raises `InputError`, which gives the `reason`, if a flag about feature columns is set."""
+        for name in ("feature_columns", "ignore_columns", "categorical_columns"):
+            if getattr(self, name):
+                raise InputError(f"--{name} requires a table of features, but {reason}")
 
 
 NO_COLUMN_FLAGS = ColumnFlags()

@@ -58,20 +58,10 @@ def prepare_dataset(
         config: The flags.
         legacy: Selects the data rules of format 1.
         pool: Holds nothing out of the training data. If the source has no held-out split, `test` is `train`.
-        arrays: Replaces `config.dataset` with arrays that have the keys of an .npz file.
+        arrays: Replaces `config.dataset` with arrays that have the keys of an .npz file, or with a table.
         rules: The rules that a stored run began with.
     """
-    dataset = load_dataset(
-        config.dataset if arrays is None else arrays,
-        config.data_dir,
-        config.resize or config.image_size,
-        legacy=legacy,
-        label_column=config.label_column,
-        file_column=config.file_column,
-        crop=config.crop,
-        column_flags=config.column_flags,
-        rules=rules,
-    )
+    dataset = load_configured_dataset(config, legacy=legacy, arrays=arrays, rules=rules)
     if pool:
         dataset = dataset.merge_test()
     if legacy and config.dataset != "digits":
@@ -96,6 +86,27 @@ def prepare_dataset(
     if config.train_labels or config.noise_rate:
         dataset.check_classes_are_trained("--train_labels" if config.train_labels else "--noise_rate")
     return dataset
+
+
+def load_configured_dataset(
+    config: DataConfig,
+    *,
+    legacy: bool = False,
+    arrays: Mapping[str, Any] | None = None,
+    rules: DataRules = CURRENT_RULES,
+) -> Dataset:
+    """Like `prepare_dataset`, without other labels, noise, a validation split or a subset."""
+    return load_dataset(
+        config.dataset if arrays is None else arrays,
+        config.data_dir,
+        config.resize or config.image_size,
+        legacy=legacy,
+        label_column=config.label_column,
+        file_column=config.file_column,
+        crop=config.crop,
+        column_flags=config.column_flags,
+        rules=rules,
+    )
 
 
 def _replace_labels(dataset: Dataset, path: str) -> Dataset:

@@ -25,17 +25,31 @@ class View(NamedTuple):
 PLAIN_VIEW = View()
 
 
+class Bins(NamedTuple):
+    """Maps D columns to F features, each of which is one column clipped to an interval."""
+
+    columns: Any  # (F,) int32
+    low: Any  # (F,)
+    high: Any
+
+    def apply(self, vectors: Any) -> Any:
+        """Returns the (N, F) features of (N, D) NumPy or JAX `vectors`. NaN stays NaN."""
+        return vectors[:, self.columns].clip(self.low[None], self.high[None])
+
+
 class Normalization(NamedTuple):
     """Holds the per-channel mean and standard deviation of the inputs."""
 
     mean: Any  # (C,), in the units of the stored values
     std: Any
+    bins: Bins | None = None  # for vectors; it is applied first, and gives the C features
 
     def apply(self, inputs: Any) -> Any:
         """Returns (N, ..., C) NumPy or JAX `inputs` normalized, as float32. A single channel is broadcast to C.
 
         In (N, D) vectors, NaN is a missing value and becomes 0, the normalized mean.
         """
+        inputs = inputs if self.bins is None else self.bins.apply(inputs)
         shape = (1,) * (inputs.ndim - 1) + (-1,)
         normalized = (inputs.astype(np.float32) - self.mean.reshape(shape)) / self.std.reshape(shape)
         if normalized.ndim != 2:

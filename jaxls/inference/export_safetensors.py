@@ -9,6 +9,7 @@ import safetensors.numpy
 from flax import nnx
 from PIL import Image
 
+from jaxls.data.preprocessing import Bins
 from jaxls.errors import InputError
 from jaxls.inference.stored_model import StoredModel
 from jaxls.models import hub, pretrained, resnet_weights, vit_weights
@@ -62,8 +63,13 @@ def _convert_head(stored: StoredModel, name: str) -> Tensors:
 
 def _convert_vector_model(model: LinearProbe | Mlp, stored: StoredModel) -> _Checkpoint:
     """The names are those of `torch.nn.Sequential`."""
-    params, (mean, std) = stored.variables.params, stored.variables.normalization
-    config = {"label_names": stored.description.class_names, "mean": mean.tolist(), "std": std.tolist()}
+    params, (mean, std, bins) = stored.variables.params, stored.variables.normalization
+    config: dict[str, Any] = {"label_names": stored.description.class_names, "mean": mean.tolist(), "std": std.tolist()}
+    unclipped = np.full(len(mean), np.finfo(np.float32).max)
+    bins = bins or Bins(np.arange(len(mean)), -unclipped, unclipped)
+    config |= {name: values.tolist() for name, values in bins._asdict().items()}
+    if stored.description.table_encoding is not None:
+        config["table_schema"] = stored.description.table_encoding
     if isinstance(model, LinearProbe):
         return _convert_head(stored, "0"), {hub.CONFIG_NAME: {"architecture": "linear"} | config}
     tensors = {"0.weight": params["kernel"].T, "0.bias": params["bias"]} | _convert_head(stored, "2")
@@ -117,7 +123,7 @@ def _convert_transformer(model: VisionTransformer, stored: StoredModel) -> _Chec
 
 
 def _compute_pixel_statistics(stored: StoredModel) -> hub.PixelStatistics:
-    return hub.PixelStatistics(*(tuple((values / 255).tolist()) for values in stored.variables.normalization))
+    return hub.PixelStatistics(*(tuple((values / 255).tolist()) for values in stored.variables.normalization[:2]))
 
 
 def _is_stretched(stored: StoredModel) -> bool:

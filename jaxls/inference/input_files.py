@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,13 @@ from jaxls.data.images import suppress_warnings
 from jaxls.data.sources.archives import extract_archive, is_archive
 from jaxls.data.sources.array_keys import find_input_key
 from jaxls.data.sources.arrays import open_npz
-from jaxls.data.sources.table_files import find_table_split, get_table_format
+from jaxls.data.sources.table_files import find_table_split, get_table_format, list_tables, select_shards
+from jaxls.data.tabular.schema import TableSchema
 from jaxls.errors import InputError
 from jaxls.storage.schema import RunDescription
+
+if TYPE_CHECKING:
+    from jaxls.data.tabular.table import Table
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -35,13 +39,11 @@ def open_inputs(path: Path, description: RunDescription, file_column: str | None
     takes_images = len(description.stored_shape) > 1
     if not path.exists():
         raise InputError(f"no such {'image or directory' if takes_images else 'file'}: {path}")
-    if description.table_encoding is not None:
-        if path.is_dir() or not get_table_format(path):
-            raise InputError(f"the run was trained on a table, but {path} is not a .csv or .parquet file")
-        yield _read_rows(path)
-    elif path.is_file() and path.suffix.lower() in _ARRAY_SUFFIXES:
+    if path.is_file() and path.suffix.lower() in _ARRAY_SUFFIXES:
         array = _read_array(path)
         yield NamedInputs(array, list(map(str, range(len(array)))), "row")
+    elif description.table_encoding is not None:
+        yield _name_rows(_read_rows(path, description))
     elif not takes_images:
         raise InputError(f"the run was trained on arrays of vectors, but {path} is not an .npy or .npz file")
     elif path.is_file() and get_table_format(path):
@@ -75,11 +77,22 @@ def _read_array(path: Path) -> np.ndarray:
         return np.atleast_1d(arrays[find_input_key(arrays, str(path))])
 
 
-def _read_rows(path: Path) -> NamedInputs:
-    from jaxls.data.tabular.columns import find_name_column  # pyarrow is slow to import
-    from jaxls.data.tabular.table import read_table
+def _read_rows(path: Path, description: RunDescription) -> Table:
+    """Returns the table in a file, or in a directory of its shards or partitions."""
+    from jaxls.data.tabular.reading import read_table  # pyarrow is slow to import
+    from jaxls.data.tabular.table import concatenate_tables
 
-    table = read_table(path)
+    root, paths = (path, list_tables(path)) if path.is_dir() else (path.parent, [path])
+    if not paths or not get_table_format(paths[0]):
+        raise InputError(f"the run was trained on a table, but {path} is not a .csv, .xlsx or .parquet file")
+    schema, version = TableSchema.from_json(description.table_encoding or {}), description.rules.table_version
+    shards = select_shards(paths, root, "test")
+    return concatenate_tables([read_table(each, root=root, schema=schema, version=version) for each in shards])
+
+
+def _name_rows(table: Table) -> NamedInputs:
+    from jaxls.data.tabular.identifiers import find_name_column
+
     if name := find_name_column(table):
         return NamedInputs(table, table.get_cells(name), name)
     return NamedInputs(table, list(map(str, range(table.row_count))), "row")
@@ -88,9 +101,9 @@ def _read_rows(path: Path) -> NamedInputs:
 def _read_image_table(path: Path, file_column: str | None, trained_column: str | None) -> NamedInputs:
     from jaxls.data.sources.image_search import ImageSearch, find_file_column  # pyarrow is slow to import
     from jaxls.data.sources.parquet_images import ImageColumn
-    from jaxls.data.tabular.table import read_table
+    from jaxls.data.tabular.reading import read_table
 
-    rows, preview, search = _read_rows(path), read_table(path, preview=True), ImageSearch(path.parent)
+    rows, preview, search = _name_rows(read_table(path)), read_table(path, preview=True), ImageSearch(path.parent)
     table = rows.inputs
     if not table.row_count:
         raise InputError(f"{path} has no rows")

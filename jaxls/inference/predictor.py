@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxls.data.dataset import Split
 from jaxls.data.sources.arrays import convert_to_vectors
+from jaxls.data.tabular.schema import TableSchema
+from jaxls.data.tensors import convert_to_array
 from jaxls.errors import InputError
 from jaxls.evaluation.evaluator import Evaluator
 from jaxls.evaluation.per_example import compute_log_probabilities
@@ -94,14 +96,17 @@ class Predictor:
     def _convert_inputs(self, inputs: Any) -> Iterable[Any]:
         """Returns `inputs` as stores of examples."""
         shape = self.description.stored_shape
+        if hasattr(inputs, "detach"):  # a PyTorch tensor
+            inputs = convert_to_array(inputs, "inputs")
+        elif isinstance(inputs, list):
+            inputs = [convert_to_array(each, "inputs") if hasattr(each, "detach") else each for each in inputs]
         if len(shape) > 1:
             return ImageConverter(self.description).iterate_chunks(inputs)
         if self.description.table_encoding is not None:
-            from jaxls.data.tabular.encoding import encode_table  # pyarrow is slow to import
-            from jaxls.data.tabular.table import Table, convert_to_table
+            from jaxls.data.tabular.new_rows import convert_rows, encode_rows  # pyarrow is slow to import
 
-            table = inputs if isinstance(inputs, Table) else convert_to_table(inputs, "the input")
-            return [encode_table(table, self.description.table_encoding)]
+            schema = TableSchema.from_json(self.description.table_encoding)
+            return [encode_rows(convert_rows(inputs, schema), schema)]
         vectors = convert_to_vectors(inputs, "inputs")
         if vectors.shape[1] != shape[0]:
             raise InputError(f"the inputs have {vectors.shape[1]} features, but the run was trained on {shape[0]}")

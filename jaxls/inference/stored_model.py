@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxls.data.preprocessing import ImagePreprocessor, Normalization, Preprocessor, VectorPreprocessor
+from jaxls.data.preprocessing import Bins, ImagePreprocessor, Normalization, Preprocessor, VectorPreprocessor
 from jaxls.errors import InputError
 from jaxls.evaluation.evaluator import Evaluator
 from jaxls.kernels.backend import XLA_BACKEND
@@ -24,6 +24,7 @@ from jaxls.storage.schema import RunDescription
 from jaxls.storage.workdir import Workdir
 
 _PROBE_TOLERANCE = 0.01
+_BIN_COLUMNS_KEY = "normalisation.bins.columns"
 
 
 class StoredModel(NamedTuple):
@@ -89,9 +90,10 @@ def load_stored_model(path: str | os.PathLike[str], policy: ComputePolicy | None
     policy = policy or select_compute_policy(
         settings["precision"], on_cpu=jax.default_backend() == "cpu", uses_backend=spec.family.uses_backend
     )
-    sample, zeros = np.zeros((2, *input_shape), np.float32), np.zeros(input_shape[-1], np.float32)
+    normalization = _create_normalization_template(workdir, input_shape)
+    sample = np.zeros((2, *input_shape[:-1], len(normalization.mean)), np.float32)
     model = spec.build(sample, len(description.class_names), ComputeConfig(policy.backend, policy.dtype), 0)
-    template = ModelVariables.from_model(model, Normalization(zeros, zeros))
+    template = ModelVariables.from_model(model, normalization)
     variables = workdir.read_variables(template, model.list_legacy_names())
     preprocessor = (
         VectorPreprocessor() if len(input_shape) == 1 else ImagePreprocessor((input_shape[0], input_shape[1]))
@@ -107,3 +109,10 @@ def load_stored_model(path: str | os.PathLike[str], policy: ComputePolicy | None
         if not np.linalg.norm(logits - expected) <= _PROBE_TOLERANCE * np.linalg.norm(expected):
             raise InputError(f"the source of {request.name} changed since {path} was trained, and its logits too")
     return stored
+
+
+def _create_normalization_template(workdir: Workdir, input_shape: Sequence[int]) -> Normalization:
+    """Returns zeros in the shapes of the stored normalization. Only the model file has the number of bins."""
+    columns = workdir.read_model_arrays().get(_BIN_COLUMNS_KEY) if len(input_shape) == 1 else None
+    zeros = np.zeros(input_shape[-1] if columns is None else len(columns), np.float32)
+    return Normalization(zeros, zeros, None if columns is None else Bins(zeros.astype(np.int32), zeros, zeros))

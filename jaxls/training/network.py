@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxls.data.dataset import Dataset, Split
 from jaxls.data.preprocessing import ImagePreprocessor, Normalization, Preprocessor, VectorPreprocessor
+from jaxls.data.vector_encoding import VectorEncoding, fit_encoding, fit_scale
 from jaxls.evaluation.evaluator import Evaluator
+from jaxls.models import mlp
 from jaxls.models.layers import Classifier, ComputeConfig
 from jaxls.models.spec import ModelSpec
 from jaxls.models.variables import ModelVariables
@@ -42,7 +44,7 @@ class Network:
 
 
 class VectorNetwork(Network):
-    """A model on (D,) vectors, which are centered and scaled to the standard deviation `target_std`."""
+    """A model on (D,) vectors. They get `encoding`, or else are centered and scaled to the deviation `target_std`."""
 
     def __init__(
         self,
@@ -52,30 +54,36 @@ class VectorNetwork(Network):
         policy: ComputePolicy,
         seed: int,
         target_std: float = 1,
+        encoding: VectorEncoding | None = None,
     ) -> None:
-        # A table's columns have their own units. The features of an embedding share one scale.
-        self._scales_each_feature, self._target_std = dataset.table_encoding is not None, target_std
+        self._scales_each_feature = dataset.table_encoding is not None and dataset.rules.table_version == 1
+        self._target_std, self._encoding = target_std, encoding
         normalization = self.fit_normalization(dataset.train)
         super().__init__(build_model, dataset, VectorPreprocessor(), normalization, parallel, policy, seed)
 
     def fit_normalization(self, split: Split) -> Normalization:
         """Returns the normalization of the examples in `split`. Missing values are ignored."""
-        vectors = split.stratified_split(_SAMPLE_VECTORS)[0].read_inputs()
-        is_present = ~np.isnan(vectors)
-        counts = np.maximum(is_present.sum(0), 1)
-        mean = (vectors.sum(0, np.float64, where=is_present) / counts).astype(np.float32)
-        variance = np.square(vectors - mean, dtype=np.float64).sum(0, where=is_present) / counts
-        variance = variance if self._scales_each_feature else np.full_like(variance, variance.mean())
-        return Normalization(mean, (np.sqrt(np.where(variance > 0, variance, 1)) / self._target_std).astype(np.float32))
+        vectors = sample_vectors(split)
+        if self._encoding is not None:
+            return self._encoding.fit_normalization(vectors)
+        return fit_scale(vectors, scales_each_feature=self._scales_each_feature, target_std=self._target_std)
+
+
+def sample_vectors(split: Split) -> np.ndarray:
+    """Returns the (N, D) examples of `split` to which an encoding is fitted."""
+    return split.stratified_split(_SAMPLE_VECTORS)[0].read_inputs()
 
 
 def create_vector_network(
     spec: ModelSpec, dataset: Dataset, parallel: DataParallel, policy: ComputePolicy, *, norm_group_size: int, seed: int
 ) -> VectorNetwork:
-    sample = np.zeros((2, *dataset.train.input_spec.shape), np.float32)
+    encoding = None
+    if dataset.rules.table_version > 1:  # a user's module is written for the data's own number of features
+        encoding = fit_encoding(sample_vectors(dataset.train), piecewise=spec.family is mlp.FAMILY)
+    shape = dataset.train.input_spec.shape if encoding is None else encoding.scales.shape
     compute = ComputeConfig(policy.backend, policy.dtype, norm_group_size, DEVICE_AXIS)
-    build_model = functools.partial(spec.build, sample, len(dataset.class_names), compute)
-    return VectorNetwork(build_model, dataset, parallel, policy, seed)
+    build_model = functools.partial(spec.build, np.zeros((2, *shape), np.float32), len(dataset.class_names), compute)
+    return VectorNetwork(build_model, dataset, parallel, policy, seed, encoding=encoding)
 
 
 def create_image_network(

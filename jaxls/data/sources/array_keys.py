@@ -10,6 +10,7 @@ _SPLIT_PATTERNS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev|e
 _ROLE_PATTERNS = {
     "x": "xs?|images?|imgs?|features?|feats?|embeddings?|vectors?|inputs?|data",
     "y": "ys?|labels?|targets?",
+    "groups": "groups?",
 }
 _HELD_OUT_KEY_PATTERNS = {
     "validation": "(?<![a-z])(x|y)?(val|valid|validation|dev|eval)(?![a-z])",
@@ -46,6 +47,12 @@ def find_split_keys(keys: Collection[str], source_name: str, *, legacy: bool = F
     return split_keys
 
 
+def find_group_keys(keys: Collection[str]) -> dict[str, str]:
+    """Returns the key of the group ids, such as groups_train, for each split that has them."""
+    matches = {split: _match_keys(keys, split, "groups", False) for split in _SPLIT_SUFFIXES}
+    return {split: split_matches[0] for split, split_matches in matches.items() if split_matches}
+
+
 def find_input_key(keys: Collection[str], source_name: str) -> str:
     """Returns the key of the inputs to classify: the only key, that of the test inputs, or of the only inputs."""
     matches = _match_keys(keys, "test", "x", False) or [
@@ -65,6 +72,6 @@ def _match_keys(keys: Collection[str], split: str, role: str, legacy: bool) -> l
     split_pattern, role_pattern = f"({_SPLIT_PATTERNS[split]})(.?set)?", f"({_ROLE_PATTERNS[role]})"
     patterns = [rf"{split_pattern}[\W_]?{role_pattern}|{role_pattern}[\W_]?{split_pattern}"]
     if split == "train":
-        patterns += [role_pattern, *([f"arr_{'xy'.index(role)}"] if len(keys) == 2 else [])]
+        patterns += [role_pattern, *([f"arr_{'xy'.index(role)}"] if len(keys) == 2 and role != "groups" else [])]
     matches_by_pattern = ([key for key in keys if re.fullmatch(pattern, key.lower())] for pattern in patterns)
     return next(filter(None, matches_by_pattern), [])

@@ -28,17 +28,20 @@ from jaxls.data.pixel_range import (
     select_pixel_range,
 )
 from jaxls.data.rules import CURRENT_RULES, DataRules
-from jaxls.data.sources.array_keys import find_split_keys
+from jaxls.data.sources.array_keys import find_group_keys, find_split_keys
 from jaxls.data.sources.source import DataSource
+from jaxls.data.tensors import convert_to_array
 from jaxls.errors import InputError
 
 _CHUNK_IMAGE_COUNT = 1024
 
 
-def load_npz(path: Path, *, legacy: bool = False, rules: DataRules = CURRENT_RULES) -> Dataset:
-    """Returns the dataset in the .npz file at `path`. `legacy` selects the rules of format 1."""
+def load_npz(
+    path: Path, *, legacy: bool = False, rules: DataRules = CURRENT_RULES, uses_groups: bool = True
+) -> Dataset:
+    """Returns the dataset in the .npz file at `path`. The other arguments are those of `load_arrays`."""
     with open_npz(path) as file:
-        return load_arrays(file, str(path), legacy=legacy, rules=rules)
+        return load_arrays(file, str(path), legacy=legacy, rules=rules, uses_groups=uses_groups)
 
 
 def load_arrays(
@@ -47,6 +50,7 @@ def load_arrays(
     *,
     legacy: bool = False,
     rules: DataRules = CURRENT_RULES,
+    uses_groups: bool = True,
 ) -> Dataset:
     """Returns the dataset of images or vectors in `arrays`, which has the keys of an .npz file.
 
@@ -55,11 +59,12 @@ def load_arrays(
         source_name: The name of `arrays` in error messages.
         legacy: Selects the rules of format 1.
         rules: The rules that a stored run began with.
+        uses_groups: Whether groups_train and its like keep examples in one split.
     """
     split_keys = find_split_keys(arrays, source_name, legacy=legacy)
     inputs, names, pixel_range = {}, {}, None
     for split, (x_key, y_key) in split_keys.items():
-        values = _convert_to_array(arrays[x_key], x_key)
+        values = convert_to_array(arrays[x_key], x_key)
         if values.ndim == 2:
             inputs[split] = convert_to_vectors(values, x_key)
         else:
@@ -67,7 +72,7 @@ def load_arrays(
             if split == "train" and not legacy:
                 pixel_range = fit_pixel_range(*find_extrema(values))
             inputs[split] = _quantize_images(values, x_key, pixel_range)
-        names[split] = convert_to_class_names(_convert_to_array(arrays[y_key], y_key), y_key)
+        names[split] = convert_to_class_names(convert_to_array(arrays[y_key], y_key), y_key)
         noun = "example" if values.ndim == 2 else "image"
         if len(inputs[split]) != len(names[split]):
             raise InputError(f"{x_key} has {len(inputs[split])} {noun}s and {y_key} has {len(names[split])} labels")
@@ -78,8 +83,12 @@ def load_arrays(
     check_no_unlabeled_marker(class_names, split_keys["train"][1])
     is_vector = inputs["train"].ndim == 2
     digests = compute_vector_digests(*inputs.values()) if is_vector else map(compute_digests, inputs.values())
+    sizes = {split: len(values) for split, values in inputs.items()}
+    groups = _read_groups(arrays, sizes) if uses_groups and rules.grouping == "related" else {}
     splits = {
-        split: Split.from_arrays(inputs[split], convert_to_class_indices(names[split], class_names, y_key), digest)
+        split: Split.from_arrays(
+            inputs[split], convert_to_class_indices(names[split], class_names, y_key), digest, groups=groups.get(split)
+        )
         for (split, (_, y_key)), digest in zip(split_keys.items(), digests, strict=True)
     }
     return Dataset.from_splits(
@@ -89,7 +98,7 @@ def load_arrays(
 
 def convert_to_vectors(values: Any, array_name: str) -> np.ndarray:
     """Returns (N, D) finite numbers as float32. `array_name` names `values` in error messages."""
-    array = _convert_to_array(values, array_name)
+    array = convert_to_array(values, array_name)
     if array.ndim != 2 or not array.size or not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise InputError(f"{array_name} must be (N, D) numbers, not {array.dtype} {array.shape}")
     with np.errstate(over="ignore"):
@@ -100,15 +109,20 @@ def convert_to_vectors(values: Any, array_name: str) -> np.ndarray:
     return vectors
 
 
-def _convert_to_array(values: Any, array_name: str) -> np.ndarray:
-    """Also converts Python objects, which is how pandas holds strings and mixed columns."""
-    try:
-        array = np.asarray(values)
-        if array.dtype == object and len({isinstance(value, str) for value in array.flat}) == 1:
-            return np.array(array.tolist())
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{array_name} cannot be converted to an array: {error}") from error
-    return array
+def _read_groups(arrays: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Returns (N,) ids for each split of N examples that has groups. Equal values in two splits get the same id."""
+    names = {}
+    for split, key in find_group_keys(arrays).items():
+        values = convert_to_array(arrays[key], key)
+        if values.size != sizes.get(split) or values.dtype.kind not in "biufSUM" or (values != values).any():
+            raise InputError(
+                f"{key} must have a number or a string for each of the {sizes.get(split, 0)} examples of its split, "
+                f"and no NaN; it has {values.dtype} {values.shape}"
+            )
+        is_integer = values.dtype.kind == "f" and (values == values.round()).all()
+        names[split] = (values.astype(np.int64) if is_integer else values).ravel().astype(str)
+    distinct_names = np.unique(np.concatenate([[""], *names.values()]))
+    return {split: np.searchsorted(distinct_names, split_names) for split, split_names in names.items()}
 
 
 def convert_to_images(array: np.ndarray, array_name: str, train_range: PixelRange | None) -> np.ndarray:
@@ -205,7 +219,10 @@ def _find_input_kind(name: str, file_column: str | None) -> InputKind:
 SOURCE = DataSource(
     lambda name: Path(name).expanduser().is_file(),
     lambda name, options: load_npz(
-        Path(name).expanduser(), legacy=options.decoding.legacy, rules=options.decoding.rules
+        Path(name).expanduser(),
+        legacy=options.decoding.legacy,
+        rules=options.decoding.rules,
+        uses_groups=options.column_flags.group_column != "none",
     ),
     is_path=True,
     find_input_kind=_find_input_kind,

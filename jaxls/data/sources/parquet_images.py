@@ -97,7 +97,11 @@ def load_parquet_images(labeled: LabeledTable, column: str, options: DecodeOptio
     decoded = decode_examples(reader, options)
     file_names = labeled.table.get_cells(column)
     all_examples = Split.from_arrays(
-        decoded.store, labels, decoded.digests, file_names if all(file_names) else labeled.get_names()
+        decoded.store,
+        labels,
+        decoded.digests,
+        file_names if all(file_names) else labeled.get_names(),
+        groups=labeled.groups,
     )
     return Dataset.from_splits(
         all_examples.partition(labeled.split_sizes),

@@ -11,14 +11,18 @@ import xxhash
 
 from jaxls import files
 from jaxls.data.cache import DecodeOptions, ExampleReader, decode_examples, make_not_encoded_error
-from jaxls.data.column_flags import NO_COLUMN_FLAGS, ColumnFlags
+from jaxls.data.column_flags import GROUP_NOTE, NO_COLUMN_FLAGS, ColumnFlags
 from jaxls.data.dataset import Dataset, InputKind, Split, compute_digests
 from jaxls.data.encoded_images import EncodedImageStore
 from jaxls.data.images import SizePolicy, to_pil_image
 from jaxls.data.rules import CURRENT_RULES, DataRules
 from jaxls.data.sources import archives, arrays, cifar, digits, directories, tfds
+from jaxls.data.sources.array_keys import find_split_keys
 from jaxls.data.sources.source import DataSource, LoadOptions
+from jaxls.data.tensors import is_table
 from jaxls.errors import InputError, make_unknown_name_error
+
+TABLE_KEY = "<table>"  # under which the arrays of a run hold one table with its labels
 
 # The first that matches is used.
 DATA_SOURCES: dict[str, DataSource] = {
@@ -81,9 +85,15 @@ def load_dataset(
     cache_directory = Path(directory if _is_writable(directory) else default_directory, "decoded")
     decoding = DecodeOptions(SizePolicy(side), cache_directory, legacy, crop, rules)
     options = LoadOptions(directory, not configured_directory, decoding, label_column, file_column, column_flags)
-    if isinstance(name, str) and (label_column or file_column) and not _find_source(name).reads_tables:
-        raise InputError(f"--{'label' if label_column else 'file'}_column requires a table, which {name} is not")
-    dataset = _find_source(name).load(name, options) if isinstance(name, str) else arrays.load_arrays(name, rules=rules)
+    if isinstance(name, str) and not _find_source(name).reads_tables:
+        _refuse_table_flags(options, name)
+    dataset = _find_source(name).load(name, options) if isinstance(name, str) else _load_objects(name, options)
+    if dataset.table_encoding is None:
+        column_flags.refuse_feature_flags("the dataset holds images")
+    if column_flags.group_column not in (None, "none") and not any(
+        note.startswith(GROUP_NOTE) for note in dataset.notes
+    ):
+        raise InputError("--group_column requires a table that labels the examples")
     if crop == "random_resized" and not isinstance(dataset.train.store, EncodedImageStore):
         raise make_not_encoded_error()
     dataset = dataset.replace(legacy=legacy, rules=rules)
@@ -91,6 +101,33 @@ def load_dataset(
     if spec.kind != "image" or decoding.size_policy.select_size([spec.shape[:2]]) == spec.shape[:2]:
         return dataset
     return dataset.replace(**{key: _resize_split(split, decoding) for key, split in dataset.splits.items()})
+
+
+def holds_tables(objects: Mapping[str, Any]) -> bool:
+    """Returns whether `objects` are one table under `TABLE_KEY`, or arrays whose training inputs are a table."""
+    return TABLE_KEY in objects or is_table(objects[find_split_keys(objects, "the dataset")["train"][0]])
+
+
+def _load_objects(objects: Mapping[str, Any], options: LoadOptions) -> Dataset:
+    flags, rules = options.column_flags, options.decoding.rules
+    if rules.table_version == 1 or not holds_tables(objects):  # version 1 reads a table as an array, by position
+        _refuse_table_flags(options, "an array")
+        return arrays.load_arrays(objects, rules=rules, uses_groups=flags.group_column != "none")
+    from jaxls.data.tabular import frames  # pyarrow is slow to import
+
+    if options.file_column or (options.label_column and TABLE_KEY not in objects):
+        name = "file_column requires a table in a file" if options.file_column else "label_column cannot be used with y"
+        raise InputError(f"--{name}")
+    if TABLE_KEY in objects:
+        return frames.load_frame(objects[TABLE_KEY], options.label_column, flags, rules)
+    return frames.load_split_frames(objects, flags, rules)
+
+
+def _refuse_table_flags(options: LoadOptions, dataset_name: str) -> None:
+    values = {"label_column": options.label_column, "file_column": options.file_column}
+    for name, value in (values | options.column_flags._asdict()).items():
+        if value and (name, value) != ("group_column", "none"):
+            raise InputError(f"--{name} requires a table, which {dataset_name} is not")
 
 
 def _find_source(name: str) -> DataSource:

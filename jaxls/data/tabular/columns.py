@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxls.data.sources.layout import parse_split_name
+from jaxls.data.sources.table_files import is_split_value
 from jaxls.data.tabular.numbers import MISSING_NUMBER_CELLS, is_text
 from jaxls.data.tabular.table import UNNAMED_PREFIX, Table, convert_to_text
 from jaxls.errors import InputError, abbreviate_names
@@ -35,21 +36,29 @@ def is_label_name(name: str) -> bool:
     return any(map(_LABEL_PATTERN.fullmatch, split_words(name).split()))
 
 
-def find_name_column(table: Table) -> str | None:
-    """Returns the first id column with a distinct value in each row. An unnamed index comes last."""
-    names = sorted(filter(is_id_name, table.columns), key=lambda name: name.startswith((UNNAMED_PREFIX, "__index")))
-    scalar_names = (name for name in names if not pa.types.is_nested(table.columns[name].type))
-    return next((name for name in scalar_names if len(table.columns[name].unique()) == table.row_count), None)
+def find_split_column(table: Table, *, by_values: bool = True) -> str | None:
+    """Returns the column whose values name the training split and other splits.
 
-
-def find_split_column(table: Table) -> str | None:
-    """Returns the column, such as `split`, whose values name the training split and other splits."""
+    It has a name such as `split`, or with `by_values` any name and no other values.
+    """
     for name, column in table.columns.items():
         if _SPLIT_PATTERN.fullmatch(split_words(name)) and not pa.types.is_nested(column.type):
             cells = convert_to_text(column, name).unique()[:_MAX_CANDIDATE_CLASS_COUNT].to_pylist()
             if "train" in map(parse_split_name, cells):
                 return name
+    for name, column in table.columns.items() if by_values else ():
+        if is_text(column) and not _LABEL_PATTERN.fullmatch(split_words(name)) and _holds_splits(column):
+            return name
     return None
+
+
+def _holds_splits(column: pa.Array) -> bool:
+    for part in (column[:_MAX_CANDIDATE_CLASS_COUNT], column):
+        cells = set(part.unique().drop_null()[:_MAX_CANDIDATE_CLASS_COUNT].to_pylist()) - MISSING_NUMBER_CELLS
+        if not all(map(is_split_value, cells)):
+            return False
+    splits = set(map(parse_split_name, cells))
+    return "train" in splits and len(splits) > 1
 
 
 def select_label_columns(
@@ -88,7 +97,7 @@ def select_label_columns(
     if not names:
         raise InputError(f"{table.name} has no column of labels; it has only {abbreviate_names([*table.columns])}")
     candidates = [name for name in names if _may_hold_classes(table.columns[name], table.row_count)] or names
-    candidates.sort(key=lambda name: (not is_label_name(name), name != names[-1]))
+    candidates = sorted(candidates, key=lambda name: (not is_label_name(name), name != names[-1]))
     numbering = "" if table.has_header else " (it has no header, so its columns are numbered from 1)"
     raise InputError(
         f"the label column of {table.name} is not evident{numbering}; "

@@ -1,6 +1,7 @@
 """Parses columns of numbers, with either decimal mark and with digit grouping, currency and percent signs."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +17,7 @@ _SAMPLE_ROW_COUNT = 1000
 # A column with more distinct numbers than this has mistyped numbers if few of its distinct values are words.
 _MAX_NUMBERED_CATEGORY_COUNT = 15
 _MAX_MISTYPED_VALUE_COUNT, _MAX_MISTYPED_FRACTION = 3, 0.02
+_CODE_PATTERN = re.compile(r"[A-Za-z]{1,3}[-. ]?\d[\w.]*|\d{2,}[A-Z]")  # such as V45 or 221B, among codes such as 130
 _NUMBER_TEMPLATE = (
     r"^[-+]?((\d+|[1-9]\d?\d?([{group}]\d\d)*([{group}]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?%?$"
 )
@@ -41,44 +43,96 @@ def find_decimal_mark(columns: Iterable[pa.Array]) -> str | None:
     return _select_mark(_match_formats(_remove_decoration(cells)))
 
 
-def parse_numbers(column: pa.Array, name: str, decimal_mark: str | None, *, required: bool) -> np.ndarray | None:
-    """Returns (N,) float64 with NaN for missing values, or `None` if the strings in `column` are not numbers.
+def infer_numbers(
+    column: pa.Array, description: str, decimal_mark: str | None, version: int
+) -> tuple[np.ndarray | None, str | None]:
+    """Returns the N strings in `column` as float64, or `None` if they are not numbers, and their decimal mark.
 
     Args:
         column: N strings.
-        name: Describes the column in error messages.
+        description: Describes the column in error messages.
         decimal_mark: The table's, which decides what 1,234 means if no other value in the column does.
-        required: Raises `InputError` instead of returning `None`.
+        version: `DataRules.table_version`. Version 1 reads 1.234 € as a fraction.
     """
-    if decimal_mark != ",":
-        with contextlib.suppress(pa.ArrowInvalid):
-            _cast_plain_numbers(column[:_SAMPLE_ROW_COUNT])  # a cast that fails is slow
-            return _cast_plain_numbers(column)
-    encoded = _mask_missing(column).dictionary_encode()
-    cells = _remove_decoration(encoded.dictionary)
-    matches = _match_formats(cells)
-    (word_ids,) = np.nonzero(~(matches["."] | matches[","]))
-    if len(word_ids):
-        number_count = len(cells) - len(word_ids)
-        has_few_words = len(word_ids) <= max(_MAX_MISTYPED_VALUE_COUNT, _MAX_MISTYPED_FRACTION * len(cells))
-        if required or (number_count > _MAX_NUMBERED_CATEGORY_COUNT and has_few_words):
-            word = encoded.dictionary[word_ids[0]].as_py()
-            raise InputError(f"{name} holds numbers, but also {word[:60]!r}; correct or empty such cells")
+    if decimal_mark != "," and (numbers := _cast_plain_numbers(column)) is not None:
+        return numbers, decimal_mark
+    cells = _Cells(column)
+    if words := cells.list_words():
+        number_count = len(cells.plain) - len(words)
+        has_few_words = len(words) <= max(_MAX_MISTYPED_VALUE_COUNT, _MAX_MISTYPED_FRACTION * len(cells.plain))
+        if (
+            number_count > _MAX_NUMBERED_CATEGORY_COUNT
+            and has_few_words
+            and not any(map(_CODE_PATTERN.fullmatch, words))
+        ):
+            raise InputError(
+                f"{description} holds numbers, but also {words[0][:60]!r}; correct or empty such cells, "
+                "or name the column in --categorical_columns"
+            )
+        return None, None
+    mark = _select_mark(cells.matches) or decimal_mark or (cells.infer_mark(description) if version > 1 else None)
+    return cells.convert(mark, description), mark
+
+
+def parse_numbers(column: pa.Array, description: str, decimal_mark: str | None) -> np.ndarray:
+    """Returns N strings as float64, with NaN for missing values. `decimal_mark` decides what 1,234 means."""
+    if decimal_mark != "," and (numbers := _cast_plain_numbers(column)) is not None:
+        return numbers
+    cells = _Cells(column)
+    if words := cells.list_words():
+        raise InputError(f"{description} holds numbers, but also {words[0][:60]!r}; correct or empty such cells")
+    return cells.convert(_select_mark(cells.matches) or decimal_mark, description)
+
+
+class _Cells:
+    """Holds the distinct strings of a column, and which of them are numbers with each decimal mark."""
+
+    def __init__(self, column: pa.Array) -> None:
+        self._encoded = _mask_missing(column).dictionary_encode()
+        self.plain = _remove_decoration(self._encoded.dictionary)
+        self.matches = _match_formats(self.plain)
+
+    def list_words(self) -> list[str]:
+        """Returns the strings that are not numbers."""
+        return self._encoded.dictionary.filter(~(self.matches["."] | self.matches[","])).to_pylist()
+
+    def infer_mark(self, description: str) -> str | None:
+        """Returns the decimal mark of a column in which every separator has three digits after it."""
+        cells = self._encoded.dictionary
+        # Numbers that are formatted to three decimals include no integers.
+        has_integers = pc.match_substring_regex(self.plain, r"^-?[1-9]\d*$").true_count > 0
+        has_many_values = len(cells) > _MAX_NUMBERED_CATEGORY_COUNT
+        if pc.match_substring_regex(cells, r"^[-(]?[$£¥₹].*,").true_count:
+            return "."
+        if has_integers and has_many_values and pc.match_substring(cells, ",").true_count:
+            return "."
+        if len(amounts := cells.filter(pc.match_substring_regex(cells, r"\..*€|€.*\."))):
+            if has_integers:
+                return ","
+            raise _make_ambiguity_error(description, amounts[0].as_py(), "point")
         return None
-    mark = _select_mark(matches) or decimal_mark
-    is_ambiguous = matches["."] & matches[","] & pc.match_substring(cells, ",").to_numpy(False)
-    if mark is None and is_ambiguous.any():
-        cell = encoded.dictionary[is_ambiguous.argmax()].as_py()
-        raise InputError(f"{name} has {cell!r}, whose comma may be a decimal mark or group digits; save it without one")
-    has_decimal_comma = matches[","] if mark == "," else ~matches["."]
-    without_groups = pc.if_else(
-        has_decimal_comma,
-        pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", "."),
-        pc.replace_substring(cells, ",", ""),
+
+    def convert(self, mark: str | None, description: str) -> np.ndarray:
+        """Returns the (N,) float64 values. `mark` applies to the strings that are numbers with either mark."""
+        cells, matches = self.plain, self.matches
+        is_ambiguous = matches["."] & matches[","] & pc.match_substring(cells, ",").to_numpy(False)
+        if mark is None and is_ambiguous.any():
+            raise _make_ambiguity_error(description, self._encoded.dictionary[is_ambiguous.argmax()].as_py(), "comma")
+        has_decimal_comma = matches[","] if mark == "," else ~matches["."]
+        without_groups = pc.if_else(
+            has_decimal_comma,
+            pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", "."),
+            pc.replace_substring(cells, ",", ""),
+        )
+        values = pc.utf8_rtrim(without_groups, "%").cast(pa.float64())
+        values = pc.if_else(pc.ends_with(cells, "%"), pc.divide(values, 100), values)
+        return values.take(self._encoded.indices).to_numpy(False)
+
+
+def _make_ambiguity_error(description: str, cell: str, separator_name: str) -> InputError:
+    return InputError(
+        f"{description} has {cell!r}, whose {separator_name} may be a decimal mark or group digits; save it without one"
     )
-    values = pc.utf8_rtrim(without_groups, "%").cast(pa.float64())
-    values = pc.if_else(pc.ends_with(cells, "%"), pc.divide(values, 100), values)
-    return values.take(encoded.indices).to_numpy(False)
 
 
 def _mask_missing(column: pa.Array) -> pa.Array:
@@ -86,8 +140,11 @@ def _mask_missing(column: pa.Array) -> pa.Array:
     return pc.if_else(is_missing, None, column) if is_missing.true_count else column
 
 
-def _cast_plain_numbers(column: pa.Array) -> np.ndarray:
-    return _mask_missing(column).cast(pa.float64()).to_numpy(False)
+def _cast_plain_numbers(column: pa.Array) -> np.ndarray | None:
+    with contextlib.suppress(pa.ArrowInvalid):
+        _mask_missing(column[:_SAMPLE_ROW_COUNT]).cast(pa.float64())  # a cast that fails is slow
+        return _mask_missing(column).cast(pa.float64()).to_numpy(False)
+    return None
 
 
 def _remove_decoration(cells: pa.Array) -> pa.Array:

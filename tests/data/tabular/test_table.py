@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxls.data.tabular.table import read_table
+from jaxls.data.tabular.reading import read_table
 from jaxls.errors import InputError
 
 CLEAN = "size,note,kind\n1,é,cat\n2,,dog\n3,x,cat\n4,x,dog\n"
