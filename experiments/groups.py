@@ -94,9 +94,7 @@ def measure_splitters(group_count: int) -> None:
         seconds = time.process_time() - start_time
         shares = np.array([np.bincount(folds[labels == label]) / np.sum(labels == label) for label in range(3)])
         deviation = 100 * np.abs(shares - 1 / _FOLD_COUNT).max()
-        print(
-            f"{name}, {group_count:,} groups: {seconds:.2f} CPU seconds; a fold's share is off by {deviation:.2f} points"
-        )
+        print(f"{name}, {group_count:,} groups: {seconds:.2f} CPU seconds; shares are off by {deviation:.2f} points")
 
 
 if __name__ == "__main__":

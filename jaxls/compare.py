@@ -17,7 +17,7 @@ from etils import epath
 
 from jaxls.cli.command import run_command
 from jaxls.cli.flags import format_flags_help, is_help_request, parse_flags
-from jaxls.cli.recipe import create_comparison_configs
+from jaxls.cli.recipe import create_alternative_configs, create_comparison_configs
 from jaxls.comparison.flags import ComparisonConfig
 from jaxls.comparison.summary import Analysis
 from jaxls.comparison.sweep import run_comparison
@@ -37,8 +37,9 @@ def main(arguments: Sequence[str]) -> None:
         return
     values, _ = parse_flags(arguments, ComparisonConfig, Config)
     config, comparison_config = create_comparison_configs(values)
+    alternatives = create_alternative_configs(values)
     with initialize_runtime(config.compilation_cache, config.select(ClusterConfig)):
-        _, text = run_comparison(config, comparison_config, _write_report)
+        _, text = run_comparison(config, comparison_config, _write_report, alternatives=alternatives)
     if text:
         print(text)
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxls.data.dataset import Dataset
+from jaxls.data.tabular.schema import list_features
 from jaxls.errors import InputError
 from jaxls.inference.predictor import Predictor
 from jaxls.inference.stored_model import load_stored_model
@@ -21,7 +22,7 @@ def compute_teacher_logits(path: str, dataset: Dataset) -> np.ndarray:
     teacher, train = load_stored_model(path), dataset.train
     if teacher.description.class_names != list(dataset.class_names):
         raise InputError(f"--teacher={path} has other classes than the dataset")
-    if teacher.description.table_encoding != dataset.table_encoding:
+    if list_features(teacher.description.table_encoding) != list_features(dataset.table_encoding):
         raise InputError(f"--teacher={path} was trained on other columns or categories than those of the dataset")
     if tuple(teacher.description.stored_shape) == train.input_spec.shape:
         evaluator, variables = teacher.create_evaluator(jax.local_devices())
