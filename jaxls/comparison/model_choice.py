@@ -1,5 +1,6 @@
 """Chooses a comparison's model on validation data, separately in each fold."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -8,7 +9,7 @@ from jaxls.comparison.flags import Entry
 from jaxls.comparison.results import Candidate, ModelChoice, Score, Tuning
 from jaxls.comparison.setups import ModelSetup
 from jaxls.comparison.trials import Trial
-from jaxls.comparison.tuning import tune_entries
+from jaxls.comparison.tuning import select_fold_candidates, tune_entries
 
 # An error rate on a few hundred examples is too noisy to tell two good models apart.
 _CRITERION = "nll_scaled"
@@ -30,24 +31,26 @@ def tune_chosen_models(
     setups: Mapping[str, ModelSetup], choice: ModelChoice, entries: Sequence[Entry], metric: str
 ) -> dict[str, Tuning]:
     """Returns the tunings of the selected model, in which each fold has the choice of its own model."""
-    models = dict.fromkeys((choice.selected, *choice.fold_models))
-    tunings = {model: _tune_model(setups[model], entries, metric) for model in models}
-    return {
-        text: tuning._replace(
-            fold_choices=[tunings[model][text].fold_choices[fold] for fold, model in enumerate(choice.fold_models)]
-        )
-        for text, tuning in tunings[choice.selected].items()
-    }
+    setup = setups[choice.selected]
+    tunings = tune_entries(entries, setup.grid, len(choice.fold_models), metric, functools.partial(_validate, setup))
+    other_choices: dict[int, dict[str, Candidate]] = {}
+    for model, setup in setups.items():
+        folds = [fold for fold, each in enumerate(choice.fold_models) if each == model != choice.selected]
+        other_choices |= select_fold_candidates(entries, setup.grid, folds, metric, functools.partial(_validate, setup))
+
+    def list_choices(text: str) -> list[Candidate]:
+        choices = enumerate(tunings[text].fold_choices)
+        return [other_choices[fold][text] if fold in other_choices else each for fold, each in choices]
+
+    return {text: tuning._replace(fold_choices=list_choices(text)) for text, tuning in tunings.items()}
 
 
-def _tune_model(setup: ModelSetup, entries: Sequence[Entry], metric: str) -> dict[str, Tuning]:
-    def validate(requests: list[tuple[Candidate, int]]) -> list[Score | None]:
-        return setup.runner.validate([Trial(candidate, fold, setup.config.seed) for candidate, fold in requests])
-
-    return tune_entries(entries, setup.grid, len(setup.runner.test_splits), metric, validate)
+def _validate(setup: ModelSetup, requests: list[tuple[Candidate, int]]) -> list[Score | None]:
+    return setup.runner.validate([Trial(candidate, fold, setup.config.seed) for candidate, fold in requests])
 
 
 def _compute_fold_nlls(setup: ModelSetup, baseline: Entry) -> list[float]:
-    candidates = _tune_model(setup, [baseline], _CRITERION)[baseline.text].fold_choices
-    scores = setup.runner.validate([Trial(each, fold, setup.config.seed) for fold, each in enumerate(candidates)])
+    folds, validate = range(len(setup.runner.test_splits)), functools.partial(_validate, setup)
+    choices = select_fold_candidates([baseline], setup.grid, folds, _CRITERION, validate)
+    scores = validate([(choices[fold][baseline.text], fold) for fold in folds])
     return [score.nll_scaled if score else math.inf for score in scores]

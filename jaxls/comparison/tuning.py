@@ -1,7 +1,7 @@
 """Chooses each method's learning rate and strength on validation data, separately in each fold."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxls.comparison.flags import Entry
@@ -42,33 +42,49 @@ def tune_entries(
     entries: Sequence[Entry], grid: RateGrid, fold_count: int, metric: str, validate: Validate
 ) -> dict[str, Tuning]:
     """Returns the tuning of each entry, by its text. Each round asks `validate` for all that any fold needs next."""
-    searches = [_FoldSearch(entries, grid, metric) for _ in range(fold_count)]
-
-    def add_scores(requests: list[tuple[Candidate, int]]) -> None:
-        for (candidate, fold), score in zip(requests, validate(requests), strict=True):
-            searches[fold].scores[candidate] = score
-
-    while requests := [(each, fold) for fold, search in enumerate(searches) for each in search.list_pending()]:
-        add_scores(requests)
+    searches = _search_folds(entries, grid, range(fold_count), metric, validate)
     # The choices are final before any fold sees another's, which has trained on its test examples.
-    choices = {entry: [search.select(entry) for search in searches] for entry in entries}
+    choices = {entry: [search.select(entry) for search in searches.values()] for entry in entries}
     finalists = dict.fromkeys(
         Candidate(spec, each)
         for candidates in choices.values()
         for spec, rate in candidates
         for each in _get_neighborhood(grid.available, rate)  # for the report's curves
     )
-    if requests := [(c, fold) for c in finalists for fold, search in enumerate(searches) if c not in search.scores]:
-        add_scores(requests)
+    if requests := [(c, fold) for c in finalists for fold, search in searches.items() if c not in search.scores]:
+        _add_scores(searches, requests, validate)
+    fold_scores = [search.scores for search in searches.values()]
 
     def create_tuning(entry: Entry) -> Tuning:
-        common = [each for each in list_candidates(entry, grid) if all(each in search.scores for search in searches)]
-        scores = {each: Score.average([search.scores[each] for search in searches]) for each in common}
+        common = [each for each in list_candidates(entry, grid) if all(each in scores for scores in fold_scores)]
+        scores = {each: Score.average([scores[each] for scores in fold_scores]) for each in common}
         selected = _select_candidate(choices[entry], scores, metric)
         is_at_edge = len(grid.available) > 1 and selected.learning_rate in (grid.available[0], grid.available[-1])
         return Tuning(selected, choices[entry], scores, is_at_edge)
 
     return {entry.text: create_tuning(entry) for entry in entries}
+
+
+def select_fold_candidates(
+    entries: Sequence[Entry], grid: RateGrid, folds: Iterable[int], metric: str, validate: Validate
+) -> dict[int, dict[str, Candidate]]:
+    """Returns the choices that `tune_entries` makes in `folds`, by fold and entry, and scores nothing else."""
+    searches = _search_folds(entries, grid, folds, metric, validate)
+    return {fold: {entry.text: search.select(entry) for entry in entries} for fold, search in searches.items()}
+
+
+def _search_folds(
+    entries: Sequence[Entry], grid: RateGrid, folds: Iterable[int], metric: str, validate: Validate
+) -> dict[int, _FoldSearch]:
+    searches = {fold: _FoldSearch(entries, grid, metric) for fold in folds}
+    while requests := [(each, fold) for fold, search in searches.items() for each in search.list_pending()]:
+        _add_scores(searches, requests, validate)
+    return searches
+
+
+def _add_scores(searches: Mapping[int, _FoldSearch], requests: list[tuple[Candidate, int]], validate: Validate) -> None:
+    for (candidate, fold), score in zip(requests, validate(requests), strict=True):
+        searches[fold].scores[candidate] = score
 
 
 class _FoldSearch:
