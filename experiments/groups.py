@@ -3,7 +3,8 @@
 usage: python -m experiments.groups DATASET...
 
 For each image dataset, such as cifar10 or an .npz file, it reports how many of the images are joined with another, and
-how many copies of its test images are found among all of them. Then it compares the splitter with scikit-learn's.
+how many copies of its test images are found among all of them. Then it compares the splitter with scikit-learn's,
+and simulates the false positive rate of the intervals on grouped test sets.
 """
 
 import io
@@ -15,6 +16,8 @@ import numpy as np
 from PIL import Image
 from sklearn.model_selection import StratifiedGroupKFold
 
+from jaxls.comparison.jackknife import assign_blocks, compute_design_effect, compute_mean_replicates
+from jaxls.comparison.statistics import BETTER, WORSE, compute_paired_differences
 from jaxls.data.image_copies import find_image_copies
 from jaxls.data.images import to_pil_image
 from jaxls.data.partition import assign_parts
@@ -33,6 +36,7 @@ _COPY_KINDS = (
     (0.5, "JPEG", 75),
 )
 _FOLD_COUNT = 5
+_STUDY_COUNT = 1000
 
 
 def make_copy(pixels: np.ndarray, scale: float, image_format: str, quality: int | None) -> Image.Image:
@@ -97,8 +101,27 @@ def measure_splitters(group_count: int) -> None:
         print(f"{name}, {group_count:,} groups: {seconds:.2f} CPU seconds; shares are off by {deviation:.2f} points")
 
 
+def measure_false_positives(sizes: np.ndarray) -> None:
+    """Simulates 3 equal methods with 5 seeds, on test groups of `sizes`. A group's examples tend to fail together."""
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    counts = {"examples": 0, "groups": 0}
+    for _ in range(_STUDY_COUNT):
+        group_effects = rng.normal(size=(1, 1, len(sizes))) + 0.5 * rng.normal(size=(3, 1, len(sizes)))
+        errors = 1.0 * (group_effects[..., groups] + 0.4 * rng.normal(size=(3, 5, len(groups))) > 0.6)
+        differences = errors[1:] - errors[0]
+        for unit, ids in (("examples", np.arange(len(groups))), ("groups", groups)):
+            replicates = np.apply_along_axis(compute_mean_replicates, 2, differences, assign_blocks(len(ids), ids))
+            weight = compute_design_effect(errors[0, 0], ids) / len(ids)
+            results = compute_paired_differences(differences.mean(2), replicates, example_weight=weight)
+            counts[unit] += any(each.finding in (BETTER, WORSE) for each in results)
+    rates = ", ".join(f"{count / _STUDY_COUNT:.1%} resampling {unit}" for unit, count in counts.items())
+    print(f"{len(sizes)} groups of {sizes.min()} to {sizes.max()}: false positives in {rates}")
+
+
 if __name__ == "__main__":
     for dataset_name in sys.argv[1:]:
         measure_copies(dataset_name)
     for size in (60, 1000, 100_000):
         measure_splitters(size)
+    for group_sizes in (np.full(60, 10), np.full(8, 75), np.geomspace(1, 100, 60).astype(int)):
+        measure_false_positives(group_sizes)
