@@ -77,7 +77,8 @@ def find_delimiter(lines: list[str], *, allow_spaces: bool) -> str:
         return delimiter
     rows = parse_sample([line.strip() for line in lines], " ") if allow_spaces else []
     # A first row of one cell is the header of one column.
-    return " " if rows and len(rows[0].cells) > 1 and compute_regular_fraction(rows) > 3 / 4 else ","
+    is_regular = rows and len(rows[0].cells) > 1 and compute_regular_fraction(rows[1:] or rows) > 3 / 4
+    return " " if is_regular else ","
 
 
 def parse_table(content: bytes, comment_pattern: str | None = None) -> list[list[str]]:

@@ -29,7 +29,7 @@ _TABLE_RECIPES: dict[str, dict[str, Any]] = {
     "linear": {"epochs": 10, "learning_rate": 0.32},
     "mlp": {"epochs": 20, "learning_rate": 0.1, "width": 0.25},
 }
-_MIN_TABLE_STEPS = 300
+_MIN_TABLE_STEPS, _MAX_TABLE_EPOCHS = 300, 100
 _TABLE_PENALTY = 4  # the weight decay times the number of examples, which is 1 / C in scikit-learn
 _MAX_STABLE_VARIANCE = 16  # along any direction of the features; more lowers the rate in proportion
 _SAMPLE_SIZE = 1000
@@ -122,7 +122,7 @@ def _select_vector_defaults(config: Config, feature_count: int, steps_per_epoch:
 
 def _select_table_defaults(config: Config, sample: np.ndarray, train_size: int, steps_per_epoch: int) -> dict[str, Any]:
     defaults = dict(_TABLE_RECIPES[config.model])
-    defaults["epochs"] = max(defaults["epochs"], math.ceil(_MIN_TABLE_STEPS / steps_per_epoch))
+    defaults["epochs"] = max(defaults["epochs"], min(math.ceil(_MIN_TABLE_STEPS / steps_per_epoch), _MAX_TABLE_EPOCHS))
     rate = defaults.pop("learning_rate")
     if config.optimizer != "sgd":
         return _select_vector_defaults(config, sample.shape[1], steps_per_epoch) | defaults

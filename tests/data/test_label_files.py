@@ -59,7 +59,7 @@ def test_read_labels_with_numeric_class_names_reads_numbers_as_names():
         (b"cat\ndgo\ncat\ndog\n", "did you mean 'dog'"),
         (b"label\ndgo\ncat\ncat\ndog\n", "did you mean 'dog'"),
         (b"0,2\n1,0\n2,1\n3,0\n", "one label on each line"),
-        (b"caf\xe9\n", "Unicode text"),
+        ("кошка\n".encode("cp1251"), "Unicode text"),
         (None, "cannot read labels.txt"),
     ],
 )

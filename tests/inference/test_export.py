@@ -104,7 +104,8 @@ def test_export_stablehlo_of_each_family_matches_the_model(export_model, name, i
 def test_export_safetensors_of_vectors_matches_the_model_in_numpy(export_model, name):
     expected = export_model(name, "safetensors", VECTORS)
     tensors, config = read_checkpoint()
-    outputs = np.nan_to_num((VECTORS - config["mean"]) / config["std"]) @ tensors["0.weight"].T + tensors["0.bias"]
+    features = VECTORS[:, config["columns"]].clip(config["low"], config["high"])
+    outputs = np.nan_to_num((features - config["mean"]) / config["std"]) @ tensors["0.weight"].T + tensors["0.bias"]
     logits = outputs if name == "linear" else outputs.clip(0) @ tensors["2.weight"].T + tensors["2.bias"]
     assert_allclose(softmax(logits, 1), expected, atol=1e-5)
 

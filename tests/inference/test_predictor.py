@@ -56,7 +56,7 @@ def test_predictor_of_vectors_matches_the_stored_logits(vector_predictor):
     for inputs in (VECTORS[40:], VECTORS[40:].tolist(), "new.npy", vector_predictor.workdir.parent / "set.npz"):
         assert_allclose(vector_predictor.compute_logits(inputs), logits, atol=1e-5)
     assert_allclose(vector_predictor(VECTORS[40:]), softmax(logits / vector_predictor.temperature, 1), atol=1e-4)
-    assert vector_predictor.compute_features(VECTORS).shape == (60, 4)
+    assert vector_predictor.compute_features(VECTORS).shape == (60, 4 * 17)  # each number and its 16 bins
     assert vector_predictor.result["test_accuracy"] == np.mean(logits.argmax(1) == LABELS[40:])
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxls.data.tabular.dates import DATE_SIZE, find_date_formats, parse_dates
-from jaxls.data.tabular.numbers import MISSING_CELLS, infer_numbers, is_text, parse_numbers
+from jaxls.data.tabular.numbers import MISSING_CELLS, find_placeholders, infer_numbers, is_text, parse_numbers
 from jaxls.data.tabular.schema import ColumnSchema
 from jaxls.data.tabular.table import Table, convert_to_text, normalize_cells
 from jaxls.errors import InputError
@@ -59,8 +59,8 @@ def infer_column(table: Table, name: str, decimal_mark: str | None, version: int
         pass
     elif pa.types.is_nested(column.type):
         numbers = _flatten_lists(column, description)
-    elif _is_numeric(column):
-        numbers = column.to_numpy(False)
+    elif _is_numeric(column) and (version > 1 or not pa.types.is_duration(column.type)):
+        numbers = _convert_to_numbers(column)
     else:
         cells = convert_to_text(column, description)
         if version > 1 and len(date_formats := find_date_formats(cells)) == 1:
@@ -69,7 +69,11 @@ def infer_column(table: Table, name: str, decimal_mark: str | None, version: int
         elif version > 1 and (lists := _find_vectors(cells)) is not None:
             numbers = _flatten_lists(lists, description)
         elif is_text(column) or pa.types.is_decimal(column.type) or pa.types.is_null(column.type):
-            numbers, mark = infer_numbers(cells, description, decimal_mark, version)
+            try:
+                numbers, mark = infer_numbers(cells, description, decimal_mark, version)
+            except InputError:
+                schema = dataclasses.replace(schema, missing_cells=find_placeholders(cells))
+                numbers, mark = infer_numbers(_empty_cells(cells, schema), description, decimal_mark, version)
             schema = dataclasses.replace(schema, decimal_mark=mark)
     if numbers is None:
         return ColumnSchema(name, "category"), parse_categories(column, description, merge_floats=version > 1)
@@ -84,9 +88,9 @@ def parse_numeric_column(column: pa.Array, description: str, schema: ColumnSchem
     elif pa.types.is_nested(column.type) and is_encodable(column):
         numbers = _flatten_lists(column, description)
     elif _is_numeric(column):
-        numbers = column.to_numpy(False)
+        numbers = _convert_to_numbers(column)
     else:
-        cells = convert_to_text(column, description)
+        cells = _empty_cells(convert_to_text(column, description), schema)
         lists = _find_vectors(cells)
         numbers = (
             parse_numbers(cells, description, schema.decimal_mark)
@@ -110,8 +114,18 @@ def parse_categories(column: pa.Array, description: str, *, merge_floats: bool) 
     return Categories(encoded.dictionary.to_pylist(), encoded.indices.take(cells.indices).to_numpy())
 
 
+def _empty_cells(cells: pa.Array, schema: ColumnSchema) -> pa.Array:
+    return pc.if_else(pc.is_in(cells, pa.array(schema.missing_cells)), "", cells) if schema.missing_cells else cells
+
+
 def _is_numeric(column: pa.Array) -> bool:
-    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_duration(column.type)
+
+
+def _convert_to_numbers(column: pa.Array) -> np.ndarray:
+    """A duration gives its seconds."""
+    values = column.to_numpy(False)
+    return values / np.timedelta64(1, "s") if pa.types.is_duration(column.type) else values
 
 
 def _convert_to_floats(numbers: np.ndarray, row_count: int, description: str) -> np.ndarray:

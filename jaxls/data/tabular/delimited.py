@@ -113,7 +113,11 @@ def _parse_columns(
     def normalize_rows(quoting: Any) -> str:
         output = io.StringIO()
         records = _iterate_records(text, delimiter, width, quoting, path, line_offset)
-        rows = (_pad(cells, width) for cells in records if cells or (keeps_empty_lines and width == 1))
+        rows = (
+            _pad(cells, width)
+            for cells in records
+            if len(cells) > 1 or any(cells) or (keeps_empty_lines and width == 1)
+        )
         csv.writer(output, delimiter=delimiter).writerows(rows)
         return output.getvalue()
 

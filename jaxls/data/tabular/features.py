@@ -138,6 +138,8 @@ def _describe_features(schema: TableSchema, columns: ParsedColumns) -> list[str]
     kinds = [column.kind for column in schema.columns]
     dates = f", {kinds.count('date'):,} of dates" if "date" in kinds else ""
     notes = [f"Feature columns: {kinds.count('number'):,} numeric, {kinds.count('category'):,} categorical{dates}"]
+    if cells := [f"{column.name}={cell!r}" for column in schema.columns for cell in column.missing_cells]:
+        notes.append(f"Read as missing numbers: {abbreviate_names(cells, 200)}")
     if names := [name for name, column in columns.categories.items() if len(column.values) > MAX_CATEGORY_COUNT]:
         notes.append(
             f"Only the {MAX_CATEGORY_COUNT} most frequent categories are encoded of: {abbreviate_names(names)}"

@@ -18,6 +18,9 @@ _NUMBER_PATTERN = re.compile(r"[-+−]?(\d+|\d*[.,]\d+(e[-+]?\d\d?)?|\d+[.,]|\d+
 _FRACTION_PATTERN = re.compile(r"-?\d*[.,]\d+(e[-+]?\d+)?", re.IGNORECASE)
 _SEPARATOR_PATTERN = re.compile(r"\s*[|;,]\s*")
 _MAX_SPARSE_CLASS_COUNT = 20
+_MULTI_LABEL_ADVICE = (
+    "but the trainer takes one label for each row; for several, use jaxls.binary_cross_entropy in your own loop"
+)
 
 
 def read_labels(
@@ -36,6 +39,8 @@ def read_labels(
             raise InputError(f"the columns {abbreviate_names(label_columns)} are not one-hot in every file")
         return label_columns, indices, []
     description = table.describe_column(label_columns[0])
+    if hasattr(table.columns[label_columns[0]], "value_lengths"):
+        raise InputError(f"{description} has lists, {_MULTI_LABEL_ADVICE}")
     encoded = convert_to_text(table.columns[label_columns[0]], description).dictionary_encode()
     if label_columns[0] in table.class_names:
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy(), []
@@ -61,10 +66,7 @@ def check_class_names(
     known_names = set(names)
     for name in names if version > 1 else ():
         if len(parts := _SEPARATOR_PATTERN.split(name)) > 1 and known_names.issuperset(parts):
-            raise InputError(
-                f"{description} has {name[:60]!r}, which combines other labels, but the trainer takes one label for "
-                "each row; for several, use jaxls.binary_cross_entropy in your own training loop"
-            )
+            raise InputError(f"{description} has {name[:60]!r}, which combines other labels, {_MULTI_LABEL_ADVICE}")
     if len(names) > max(_MAX_SPARSE_CLASS_COUNT, row_count / 2):
         raise InputError(
             f"{description} has {len(names):,} distinct values in {row_count:,} rows, so they are not classes; "

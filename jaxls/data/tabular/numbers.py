@@ -17,6 +17,7 @@ _SAMPLE_ROW_COUNT = 1000
 # A column with more distinct numbers than this has mistyped numbers if few of its distinct values are words.
 _MAX_NUMBERED_CATEGORY_COUNT = 15
 _MAX_MISTYPED_VALUE_COUNT, _MAX_MISTYPED_FRACTION = 3, 0.02
+_MIN_PLACEHOLDER_COUNT = 5
 _CODE_PATTERN = re.compile(r"[A-Za-z]{1,3}[-. ]?\d[\w.]*|\d{2,}[A-Z]")  # such as V45 or 221B, among codes such as 130
 _NUMBER_TEMPLATE = (
     r"^[-+]?((\d+|[1-9]\d?\d?([{group}]\d\d)*([{group}]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?%?$"
@@ -43,6 +44,16 @@ def find_decimal_mark(columns: Iterable[pa.Array]) -> str | None:
     return _select_mark(_match_formats(_remove_decoration(cells)))
 
 
+def find_placeholders(column: pa.Array) -> list[str]:
+    """Returns the few words, such as "unknown", that fill too many rows of a column of numbers to be mistakes."""
+    cells = _Cells(column)
+    words = cells.list_words()
+    if len(words) > _MAX_MISTYPED_VALUE_COUNT or not cells.are_stray(words):
+        return []
+    row_count = pc.is_in(column, pa.array(words)).true_count
+    return sorted(words) if row_count >= max(_MIN_PLACEHOLDER_COUNT, _MAX_MISTYPED_FRACTION * len(column)) else []
+
+
 def infer_numbers(
     column: pa.Array, description: str, decimal_mark: str | None, version: int
 ) -> tuple[np.ndarray | None, str | None]:
@@ -58,13 +69,7 @@ def infer_numbers(
         return numbers, decimal_mark
     cells = _Cells(column)
     if words := cells.list_words():
-        number_count = len(cells.plain) - len(words)
-        has_few_words = len(words) <= max(_MAX_MISTYPED_VALUE_COUNT, _MAX_MISTYPED_FRACTION * len(cells.plain))
-        if (
-            number_count > _MAX_NUMBERED_CATEGORY_COUNT
-            and has_few_words
-            and not any(map(_CODE_PATTERN.fullmatch, words))
-        ):
+        if cells.are_stray(words):
             raise InputError(
                 f"{description} holds numbers, but also {words[0][:60]!r}; correct or empty such cells, "
                 "or name the column in --categorical_columns"
@@ -95,6 +100,14 @@ class _Cells:
     def list_words(self) -> list[str]:
         """Returns the strings that are not numbers."""
         return self._encoded.dictionary.filter(~(self.matches["."] | self.matches[","])).to_pylist()
+
+    def are_stray(self, words: list[str]) -> bool:
+        """Returns whether `words` are a few among many distinct numbers, and not codes."""
+        return (
+            0 < len(words) <= max(_MAX_MISTYPED_VALUE_COUNT, _MAX_MISTYPED_FRACTION * len(self.plain))
+            and len(self.plain) - len(words) > _MAX_NUMBERED_CATEGORY_COUNT
+            and not any(map(_CODE_PATTERN.fullmatch, words))
+        )
 
     def infer_mark(self, description: str) -> str | None:
         """Returns the decimal mark of a column in which every separator has three digits after it."""

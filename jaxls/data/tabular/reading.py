@@ -102,7 +102,7 @@ def _read_sheet(path: Path) -> tuple[str, tuple[str, ...]]:
                 check_size(path, sum(member.file_size for member in archive.infolist()))
         with calamine.CalamineWorkbook.from_path(path) as workbook:
             sheets = [
-                workbook.get_sheet_by_name(each.name)
+                workbook.get_sheet_by_name(each.name, load_merged_cells=False)
                 for each in workbook.sheets_metadata
                 if each.visible == calamine.SheetVisibleEnum.Visible and each.typ == calamine.SheetTypeEnum.WorkSheet
             ]

@@ -17,6 +17,7 @@ class ColumnSchema:
     kind: ColumnKind
     size: int = 1  # the count of numbers in each cell of a number or a date
     decimal_mark: str | None = None  # of numbers that were read from text, if the table shows it
+    missing_cells: list[str] = dataclasses.field(default_factory=list)  # words that are common among its numbers
     date_format: str | None = None  # as `strptime` takes it
     has_indicator: bool = False  # whether a feature marks its missing numbers
     categories: list[str] = dataclasses.field(default_factory=list)  # "" stands for a missing value

@@ -89,6 +89,11 @@ def convert_to_table(source: Any, name: str) -> Table:
 
 def _convert_to_column(values: Any) -> pa.Array:
     """Takes NaN for a missing value, as pandas does, and converts values of mixed types to text."""
+    if (
+        getattr(getattr(values, "dtype", None), "name", None) == "category"
+        and values.dtype.categories.dtype.kind == "O"
+    ):
+        values = values.map(str, na_action="ignore").astype("category")  # such as the intervals of `pandas.cut`
     try:
         return pa.array(values, from_pandas=True)
     except pa.ArrowInvalid, pa.ArrowTypeError, OverflowError:

@@ -105,7 +105,7 @@ def test_load_npz_with_another_side_keeps_channels_and_order(channels):
         ({"y_test": np.array([1, 3])}, "y_test has a class that is not in the training data"),
         ({"y": np.eye(3)[LABELS] * 0.9 + 0.1 / 3}, "not one-hot"),
         ({"y": LABELS / 2}, "non-integer"),
-        ({"y": LABELS - 1}, "unlabeled"),
+        ({"y": 2 * LABELS - 1}, "unlabeled"),
         ({"y": LABELS.astype(object)}, "Python objects"),
     ],
 )

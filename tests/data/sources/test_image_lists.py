@@ -123,3 +123,12 @@ def test_load_image_list_that_is_invalid_or_ambiguous_raises(header, pattern, me
     write_list("labels.csv", header, pattern, count=5)
     with pytest.raises(InputError, match=message):
         load_dataset("photos/labels.csv")
+
+
+def test_list_with_a_repeating_id_keeps_its_images_in_one_split(write_images):
+    write_images("images", count=30, get_color=lambda index: (8 * index, 255 - 8 * index, index * 77 % 256))
+    rows = "".join(f"images/{index}.png,p{index % 10},{index % 2}\n" for index in range(30))
+    Path("photos/labels.csv").write_text("file,patient_id,label\n" + rows)
+    dataset = load_dataset("photos/labels.csv")
+    assert "Group column: patient_id" in dataset.notes
+    assert not set(dataset.train.rows % 10) & set(dataset.test.rows % 10)

@@ -2,12 +2,14 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
 from jaxls.data.sources.registry import find_input_kind, load_dataset
+from jaxls.data.tabular.schema import list_features
 from jaxls.errors import InputError
 
 ROW_COUNT = 30
@@ -41,8 +43,9 @@ def test_load_table_from_parquet_or_with_decimal_commas_matches_the_csv():
     pq.write_table(pa.table(COLUMNS), "pets.parquet")
     Path("german.csv").write_text(Path("pets.csv").read_text().replace(",", ";").replace(".", ","))
     for dataset in map(load_dataset, ("pets.parquet", "german.csv")):
-        assert dataset.table_encoding == expected.table_encoding
-        assert dataset.compute_fingerprints() == expected.compute_fingerprints()
+        assert list_features(dataset.table_encoding) == list_features(expected.table_encoding)
+        changed = dataset.compute_fingerprints().items() - expected.compute_fingerprints().items()
+        assert [name for name, _ in changed] == ["the table's dialect"]
 
 
 @pytest.mark.parametrize(
@@ -129,3 +132,26 @@ def test_load_directory_with_unrelated_tables_lists_them():
     write_csv("pets/old.csv")
     with pytest.raises(InputError, match=r"several tables for the train split: new\.csv, old\.csv"):
         load_dataset("pets")
+
+
+def test_load_partitioned_parquet_reads_one_table_with_the_partitions_as_columns():
+    pq.write_to_dataset(pa.table(COLUMNS), "pets", partition_cols=["color", "label"])
+    dataset = load_dataset("pets")
+    assert list_features(dataset.table_encoding) == list_features(load_dataset(write_csv("pets.csv")).table_encoding)
+    assert (dataset.class_names, dataset.merge_test().train.size) == (("cat", "dog"), ROW_COUNT)
+
+
+def test_load_parquet_with_a_category_of_integers_encodes_it_as_one():
+    pd.DataFrame({"zip": pd.Categorical([10, 20, 30] * 10), "label": COLUMNS["label"]}).to_parquet("pets.parquet")
+    assert load_dataset("pets.parquet").table_encoding["columns"][0]["categories"] == ["10", "20", "30"]
+
+
+def test_load_directory_with_a_spreadsheet_beside_its_table_reads_the_table():
+    write_csv("pets/data.csv")
+    Path("pets/dictionary.xlsx").touch()
+    assert load_dataset("pets").class_names == ("cat", "dog")
+
+
+def test_load_table_without_any_class_like_column_lists_the_candidates():
+    with pytest.raises(InputError, match="set --label_column to one of b, a"):
+        load_dataset(write_csv("pets.csv", {"a": [0.5, 1.5], "b": [2.5, 3.5]}))

@@ -3,13 +3,13 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxls.data.tabular.numbers import find_decimal_mark, parse_numbers
+from jaxls.data.tabular.numbers import find_decimal_mark, infer_numbers
 from jaxls.errors import InputError
 
 
 def parse(cells, other_cells=()):
     columns = [pa.array(cells), pa.array(other_cells, pa.string())]
-    return parse_numbers(columns[0], "price", find_decimal_mark(columns), required=False)
+    return infer_numbers(columns[0], "price", find_decimal_mark(columns), 2)[0]
 
 
 @pytest.mark.parametrize(
@@ -40,11 +40,20 @@ def test_parse_numbers_with_three_digits_after_the_mark_follows_the_other_column
 
 @pytest.mark.parametrize(
     ("cells", "message"),
-    [(["1,234", "7"], "'1,234', whose comma may be"), ([*map(str, range(30)), "1O"], "numbers, but also '1O'")],
+    [
+        (["1,234", "7"], "'1,234', whose comma may be"),
+        (["1.459 €", "1.519 €"], "whose point may be"),
+        ([*map(str, range(30)), "1O"], "numbers, but also '1O'"),
+    ],
 )
 def test_parse_numbers_that_are_ambiguous_names_the_cell(cells, message):
     with pytest.raises(InputError, match=message):
         parse(cells)
+
+
+@pytest.mark.parametrize("cells", [["$4,231", "$850"], ["4.231 €", "850 €"], ["4,231", *map(str, range(850, 870))]])
+def test_parse_numbers_that_are_amounts_reads_three_digits_as_thousands(cells):
+    assert_allclose(parse(cells)[:2], [4231, 850])
 
 
 def test_parse_numbers_of_numbered_categories_returns_none():
