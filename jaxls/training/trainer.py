@@ -54,7 +54,7 @@ def train(config: Config, arrays: Mapping[str, Any] | None = None) -> Workdir:
     origin = workdir.read_origin()
     if find_pending_work(workdir, config.get_metric_flags()).is_complete:
         is_fixed = config.dataset in list_dataset_names() and not config.train_labels
-        dataset = None if is_fixed else prepare_dataset(config.select(DataConfig), legacy=origin.legacy, arrays=arrays)
+        dataset = None if is_fixed else _prepare_dataset(config, origin, arrays)
         fingerprints = _compute_shared_fingerprints(config, dataset, origin) | compute_method_fingerprints(
             config.smoothing
         )
@@ -124,7 +124,7 @@ class Trainer:
             small_microbatches=not policy.backend.is_batch_major and not config.freeze_backbone,
             stored_batch_size=stored_batch_size,
         )
-        self.origin = Origin(dataset.legacy, self.plan.batch_size)
+        self.origin = Origin(dataset.legacy, self.plan.batch_size, dataset.rules)
         self._spec = create_model_spec(ModelRequest(config.model, config.width, legacy=dataset.legacy))
         options = {"norm_group_size": self.plan.norm_group_size, "seed": config.seed}
         if input_spec.kind == "vector":
@@ -145,8 +145,7 @@ class Trainer:
     @classmethod
     def from_config(cls, config: Config, origin: Origin, arrays: Mapping[str, Any] | None = None) -> Trainer:
         devices = find_devices(config.accelerator)
-        dataset = prepare_dataset(config.select(DataConfig), legacy=origin.legacy, arrays=arrays)
-        return cls(config, dataset, devices, stored_batch_size=origin.batch_size)
+        return cls(config, _prepare_dataset(config, origin, arrays), devices, stored_batch_size=origin.batch_size)
 
     def describe_hardware(self) -> str:
         devices = self.parallel.devices
@@ -166,7 +165,7 @@ class Trainer:
         fingerprints = self.compute_fingerprints(config.smoothing)
         workdir = open_workdir(config)
         if workdir.description.exists():
-            if workdir.read_origin() not in (self.origin, Origin(self.origin.legacy, batch_size=None)):
+            if workdir.read_origin() not in (self.origin, self.origin._replace(batch_size=None)):
                 raise InputError(f"{workdir.path} began with other defaults or devices; choose another --workdir")
             check_inputs(workdir, fingerprints, self.dataset)
 
@@ -294,6 +293,7 @@ class Trainer:
             settings=config.get_fields("recipe"),
             legacy=self.origin.legacy,
             batch_size=self.origin.batch_size,
+            rules=self.origin.rules,
             class_names=list(self.dataset.class_names),
             stored_shape=list(self.dataset.train.input_spec.shape),
             input_shape=self._input_shape,
@@ -302,6 +302,10 @@ class Trainer:
             fingerprints=self.compute_fingerprints(config.smoothing),
             table_encoding=self.dataset.table_encoding,
         )
+
+
+def _prepare_dataset(config: Config, origin: Origin, arrays: Mapping[str, Any] | None) -> Dataset:
+    return prepare_dataset(config.select(DataConfig), legacy=origin.legacy, arrays=arrays, rules=origin.rules)
 
 
 def _compute_shared_fingerprints(config: Config, dataset: Dataset | None, origin: Origin) -> Fingerprints:
