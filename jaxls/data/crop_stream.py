@@ -115,7 +115,14 @@ class CropStream:
         task_count = math.ceil(len(positions) / _MAX_TASK_IMAGE_COUNT)
         task_positions = np.array_split(positions, task_count)
         decoder = _CropDecoder(
-            self.store.read_encoded, self.rows, self.plan, self.size, seed, task_positions, self.store.color_space, order
+            self.store.read_encoded,
+            self.rows,
+            self.plan,
+            self.size,
+            seed,
+            task_positions,
+            self.store.color_space,
+            order,
         )
 
         def assemble_batch(parts: Sequence[np.ndarray | _ReadFailure]) -> np.ndarray | _ReadFailure:
