@@ -77,10 +77,10 @@ class Evaluator:
         images = np.random.RandomState(0).randint(64, 192, (2, *stored_shape)).astype(np.uint8)
         return self.compute_logits(variables, Split.from_arrays(images, np.zeros(2)))[:, :_PROBED_CLASS_COUNT]
 
-    def compile_async(self, variables: ModelVariables, split: Split) -> Future[Any]:
-        """Starts to compile what `compute_logits` needs at the full size."""
+    def compile_async(self, variables: ModelVariables, split: Split, scale: float) -> Future[Any]:
+        """Starts to compile what `compute_logits` needs."""
         batches = next(iter(self._transfer_split(split)))
-        function = self._get_compiled_function(self.eval_step, 1, batches)
+        function = self._get_compiled_function(self.eval_step, scale, batches)
         arguments = (variables, np.int32(batches.batch_count), PLAIN_VIEW)
         return function.compile_async(*arguments, inputs=batches.inputs, labels=batches.labels)
 

@@ -28,7 +28,7 @@ class Callback(Protocol):
 
 
 class HeldOutEvaluation:
-    """Scores the validation split, or else the test split, at the full image size, and shows the epoch's line."""
+    """Scores the validation split, or else the test split, and shows the epoch's line."""
 
     def __init__(self, steps: CompiledSteps, progress: Progress, sample_size: int | None) -> None:
         """Before the last epoch, it scores only `sample_size` examples, if that is given."""
@@ -40,7 +40,9 @@ class HeldOutEvaluation:
     def __call__(self, event: EpochEnd) -> dict[str, float]:
         is_last = event.epoch == self._plan.epochs
         split = self._split if is_last else self._sample
-        logits = self._evaluator.compute_logits(event.state.eval_variables, split)
+        logits = self._evaluator.compute_logits(
+            event.state.eval_variables, split, scale=self._plan.get_scale(event.epoch - 1)
+        )
         if not np.isfinite(logits).all():
             raise DivergenceError(
                 f"the predictions are not finite after step {event.record['step']:,}; try a lower --learning_rate"

@@ -108,12 +108,14 @@ class CompiledSteps:
         return self._steps_by_scale[scale].compile_async(state, *arguments, streamed_inputs=chunk.streamed_inputs)
 
     def compile_all(self, state: TrainState, chunk: DataChunk) -> Iterator[None]:
-        """Compiles the functions that every run calls, in parallel. It yields where the caller may stop."""
+        """Compiles every function that the run will call, in parallel. It yields where the caller may stop."""
         futures, dataset = [], self.network.dataset
         for scale in self._steps_by_scale:
             yield
             futures.append(self.compile_steps_async(state, chunk, scale))
-        futures.append(self.network.evaluator.compile_async(state.variables, dataset.test))
+        futures += [
+            self.network.evaluator.compile_async(state.variables, dataset.test, scale) for scale in self._steps_by_scale
+        ]
         futures.append(self._end_period.compile_async(state.method_state, self.hyperparameters))
         if self.get_soft_labels(state) is None:
             logits = np.zeros((len(self._sample_ids), len(dataset.class_names)), np.float32)

@@ -27,7 +27,7 @@ def check_run_fits(config, shape=None):
     network = trainer.trained_network
     variables = network.create_variables(config.seed)
     for split in network.dataset.held_out_splits.values():
-        network.evaluator.compile_async(variables, split)  # transfers the split, or its first batches
+        network.evaluator.compile_async(variables, split, 1)  # transfers the split, or its first batches
     resident_bytes, peak_bytes = trainer.parallel.transferred_bytes, max(program.peak_bytes for program in programs)
     summary = f"{resident_bytes / 1e9:.2f} GB resident and {peak_bytes / 1e9:.2f} GB in a program"
     print(summary)
