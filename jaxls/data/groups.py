@@ -19,7 +19,8 @@ _MAX_UNCHECKED_GROUP_COUNT = 2
 def group_splits(splits: dict[str, Split], cells: np.ndarray | None) -> tuple[dict[str, Split], list[str]]:
     """Returns `splits` with their final groups, and notes for the user. `cells` is as in `Dataset.from_splits`."""
     given_groups, digests = _concatenate_groups(splits), np.concatenate([split.digests for split in splits.values()])
-    indices, notes = np.arange(len(digests)), []
+    indices = np.arange(len(digests))
+    notes: list[str] = []
     if splits["train"].store_digests is None:  # the digests are row indices, which repeat between stores
         return splits, notes
     labels = np.concatenate([split.labels for split in splits.values()])
