@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import xxhash
 
 from jaxls.cli.flags import parse_flags
-from jaxls.cli.recipe import create_alternative_configs, create_comparison_configs, create_config
+from jaxls.cli.recipe import create_alternative_configs, create_comparison_configs, create_config, get_workdir_name
 from jaxls.cli.stored_rules import find_rules
 from jaxls.comparison.flags import ComparisonConfig
 from jaxls.comparison.sweep import run_comparison
-from jaxls.config import Config
+from jaxls.config import Config, slugify_name
 from jaxls.data.dataset import Dataset
 from jaxls.data.prepare import DataConfig, load_configured_dataset, prepare_dataset
 from jaxls.data.rules import DataRules
@@ -123,15 +123,15 @@ class _Request:
 
     def resolve(self) -> tuple[dict[str, Any], Dataset | None]:
         """Returns the value of each flag that is set, by name, and the dataset if it is in memory."""
-        resolve = functools.cache(self._resolve)
+        resolve, is_comparison = functools.cache(self._resolve), self._is_comparison
 
-        def create_run_config(rules: DataRules) -> Config:
-            return (
-                create_comparison_configs(*resolve(rules))[0] if self._is_comparison else create_config(*resolve(rules))
-            )
+        def get_name(rules: DataRules) -> str:
+            values, dataset = resolve(rules)
+            config = create_comparison_configs(values, dataset)[0] if is_comparison else create_config(values, dataset)
+            return get_workdir_name(config, is_comparison=is_comparison)
 
-        prefix = os.path.basename(self._data_config.dataset)
-        return resolve(find_rules(self._values, prefix, create_run_config, is_comparison=self._is_comparison))
+        prefix = slugify_name(self._data_config.dataset)
+        return resolve(find_rules(self._values, prefix, get_name, is_comparison=is_comparison))
 
     def _resolve(self, rules: DataRules) -> tuple[dict[str, Any], Dataset | None]:
         values, flags, dataset = dict(self._values), self._flags, None

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxls.cli.stored_rules import find_rules
+from jaxls.comparison.directory import find_directory
 from jaxls.comparison.flags import ComparisonConfig
 from jaxls.comparison.tuning import snap_rate
-from jaxls.config import Config
+from jaxls.config import Config, slugify_name
 from jaxls.data.dataset import Dataset
 from jaxls.data.prepare import DataConfig, load_configured_dataset
 from jaxls.data.rules import DataRules
@@ -60,6 +61,11 @@ def create_alternative_configs(values: Mapping[str, Any], dataset: Dataset | Non
     return (_apply_defaults(run_values | {"model": "mlp"}, dataset),)
 
 
+def get_workdir_name(config: Config, *, is_comparison: bool) -> str:
+    """Returns the base name of the workdir of a run, or of a comparison with one model."""
+    return find_directory(config).name if is_comparison else os.path.basename(config.get_workdir())
+
+
 def _separate_flags(values: Mapping[str, Any]) -> tuple[dict[str, Any], ComparisonConfig]:
     """Returns the flags of a comparison's runs, and its own."""
     names = {field.name for field in dataclasses.fields(ComparisonConfig)}
@@ -82,18 +88,17 @@ def _load_vectors(values: Mapping[str, Any], *, is_comparison: bool) -> Dataset 
         data_config = dataclasses.replace(config.select(DataConfig), image_size=None, resize=None, crop="center")
         return load_configured_dataset(data_config, rules=rules)
 
-    prefix = os.path.basename(config.dataset)
-    return load(
-        find_rules(values, prefix, lambda rules: _apply_defaults(values, load(rules)), is_comparison=is_comparison)
-    )
+    def get_name(rules: DataRules) -> str:
+        return get_workdir_name(_apply_defaults(values, load(rules)), is_comparison=is_comparison)
+
+    return load(find_rules(values, slugify_name(config.dataset), get_name, is_comparison=is_comparison))
 
 
 def _apply_defaults(values: Mapping[str, Any], dataset: Dataset | None) -> Config:
     if dataset is None or dataset.train.input_spec.kind != "vector":
         return Config(**values)
-    values = {"model": "linear"} | dict(values)
-    sample = _sample_table(dataset) if values["model"] in _TABLE_RECIPES else None
-    values.setdefault("optimizer", "adamw" if sample is None else "sgd")
+    sample = _sample_table(dataset) if values.get("model", "linear") in _TABLE_RECIPES else None
+    values = {"model": "linear", "optimizer": "adamw" if sample is None else "sgd", **values}
     config = Config(**{name: value for name, value in values.items() if name != "ensemble_size"})
     train_size = config.train_examples or dataset.train.size
     steps_per_epoch = max(1, train_size // config.batch_size)
@@ -101,7 +106,7 @@ def _apply_defaults(values: Mapping[str, Any], dataset: Dataset | None) -> Confi
         defaults = _select_vector_defaults(config, dataset.train.input_spec.shape[0], steps_per_epoch)
     else:
         defaults = _select_table_defaults(config, sample, train_size, steps_per_epoch)
-    return Config(**defaults | values)
+    return Config(**{**defaults, **values})
 
 
 def _sample_table(dataset: Dataset) -> np.ndarray | None:

@@ -1,14 +1,12 @@
 """Finds the data rules of the stored run or comparison that a command continues. Some defaults depend on them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
 
 from jaxls import files
-from jaxls.config import Config, slugify_name
 from jaxls.data.rules import CURRENT_RULES, DataRules
 from jaxls.errors import InputError
 from jaxls.storage.schema import ComparisonDescription, Description, RunDescription
@@ -16,31 +14,25 @@ from jaxls.storage.workdir import read_description
 
 
 def find_rules(
-    values: Mapping[str, Any], dataset_prefix: str, create_config: Callable[[DataRules], Config], *, is_comparison: bool
+    values: Mapping[str, Any], dataset_prefix: str, get_workdir_name: Callable[[DataRules], str], *, is_comparison: bool
 ) -> DataRules:
     """Returns the rules of the stored run that the flags in `values` continue, or else those of a new run.
 
     Args:
         values: The flags that are set.
-        dataset_prefix: The start of the dataset's name.
-        create_config: Returns the config that the flags give under some rules, which has a default workdir.
+        dataset_prefix: The start of the dataset's name in a default workdir.
+        get_workdir_name: Returns the name of the default workdir that the flags give under some rules.
         is_comparison: Whether the flags are those of a comparison.
     """
     if workdir := values.get("workdir"):
         return _read_rules(files.resolve_path(workdir), is_comparison) or CURRENT_RULES
-    prefix = ("compare-" if is_comparison else "") + slugify_name(dataset_prefix)
+    prefix = ("compare-" if is_comparison else "") + dataset_prefix
     parent = files.resolve_path("runs")
     paths = [path for path in parent.iterdir() if path.name.startswith(prefix)] if parent.is_dir() else []
     rules_by_name = {path.name: _read_rules(path, is_comparison) for path in paths}
     for rules in filter(None, set(rules_by_name.values()) - {CURRENT_RULES}):
         with contextlib.suppress(InputError):  # the data may be of a kind that those rules refuse
-            config = create_config(rules)
-            if is_comparison:
-                digest = dataclasses.replace(config, seed=0).compute_digest()
-                name = f"compare-{slugify_name(config.dataset)}-{slugify_name(config.model)}-{digest}"
-            else:
-                name = epath.Path(config.get_workdir()).name
-            if rules_by_name.get(name) == rules:
+            if rules_by_name.get(get_workdir_name(rules)) == rules:
                 return rules
     return CURRENT_RULES
 

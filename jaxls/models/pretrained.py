@@ -29,7 +29,8 @@ def _create_spec(request: ModelRequest) -> ModelSpec:
         spec = _create_vit_spec(*vit_weights.import_weights(config, tensors, name))
     else:
         spec = _create_resnet_spec(resnet_weights.infer_architecture(tensors, name), tensors, name)
-    return spec._replace(normalization=Normalization(*(255 * np.array(values, np.float32) for values in statistics)))
+    mean, std = (255 * np.array(values, np.float32) for values in statistics)
+    return spec._replace(normalization=Normalization(mean, std))
 
 
 def _create_resnet_spec(architecture: Architecture, tensors: hub.Tensors | None, name: str) -> ModelSpec:

@@ -81,7 +81,8 @@ def _create_spec(request: ModelRequest) -> ModelSpec:
             _load_backbone(model, tensors, name)
         return model
 
-    normalization = None if tensors is None else Normalization(*(tensors[key] for key in _NORMALIZATION_KEYS))
+    mean_key, std_key = _NORMALIZATION_KEYS
+    normalization = None if tensors is None else Normalization(tensors[mean_key], tensors[std_key])
     return ModelSpec(FAMILY, build_model, {SOURCE_KEY: source}, normalization)
 
 

@@ -51,7 +51,7 @@ def build_table_dataset(labeled: LabeledTable, flags: ColumnFlags, rules: DataRu
     store = EncodedTable(columns, fit_schema(schema, columns, np.arange(labeled.split_sizes["train"])))
     cells = columns.hash_cells()
     examples = Split.from_arrays(
-        store, labels, *compute_vector_digests(cells), labeled.get_names(), groups=labeled.groups
+        store, labels, compute_vector_digests(cells)[0], labeled.get_names(), groups=labeled.groups
     )
     dataset = Dataset.from_splits(
         examples.partition(labeled.split_sizes),

@@ -126,7 +126,7 @@ def _format_cell(value: Any) -> str:
 
 def _parse_json_lines(text: str, path: Path, preview: bool) -> Table:
     """Python's parser takes NaN and fields of mixed types, which pyarrow's refuses."""
-    records = []
+    records: list[Any] = []
     for line_number, line in enumerate(io.StringIO(text, newline=""), 1):
         if preview and len(records) == _PREVIEW_ROW_COUNT:
             break
