@@ -24,7 +24,7 @@ _define_placement_setting = functools.partial(define_setting, role="placement")
 # Metric settings only evaluate the trained model, so they may be added to a complete run.
 _define_metric_setting = functools.partial(define_setting, role="metric")
 # Tuned with the presets' other flags. Pruning concentrates wrong labels, so `auto` applies it to no other data.
-_CIFAR10_KEEP_FRACTIONS = "1,1,0.65,0.55,0.5,0.45,0.42,0.4,0.38,0.36"
+_CIFAR10_KEEP_FRACTIONS = "1,1,0.7,0.6,0.55,0.5,0.5,0.5,0.5,0.5"
 
 
 @dataclasses.dataclass(frozen=True)
