@@ -133,7 +133,7 @@ def _select_table_defaults(config: Config, sample: np.ndarray, train_size: int, 
         return _select_vector_defaults(config, sample.shape[1], steps_per_epoch) | defaults
     encoding = fit_encoding(sample)
     assert encoding is not None
-    rows = sample[:: math.ceil(len(sample) * len(encoding.scales) / _MAX_SAMPLE_VALUES)]
+    rows = sample[:: math.ceil(len(sample) * encoding.feature_count / _MAX_SAMPLE_VALUES)]
     variance = np.linalg.norm(encoding.fit_normalization(rows).apply(rows), 2) ** 2 / len(rows)
     return defaults | {
         "learning_rate": snap_rate(rate / max(1, float(variance) / _MAX_STABLE_VARIANCE)),

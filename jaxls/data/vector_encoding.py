@@ -19,25 +19,48 @@ _CLIPPED_STD, _CODE_LENGTH = 0.7, 2.0
 _MIN_EMBEDDING_SIZE = 64
 _MAX_EMBEDDING_RANGE_RATIO = 8  # to the median range of the features
 _UNCLIPPED = float(np.finfo(np.float32).max)
+_UNUSED_BIN = (0.0, 0.0, 1.0)  # for a fold with fewer distinct values than the layout has bins
 _CHUNK_ROW_COUNT = 1024
 
 
 class VectorEncoding(NamedTuple):
-    """Maps D columns to F features, which remain to be centered."""
+    """Holds the layout in which D columns become F features. Every fold of a comparison fits the same layout."""
 
-    bins: Bins
-    scales: np.ndarray  # (F,) divisors
+    is_embedding: np.ndarray  # (D,)
+    bin_counts: np.ndarray  # (D,) features that each column has beside its own value
+    max_bin_count: int
+
+    @property
+    def feature_count(self) -> int:
+        return len(self.bin_counts) + int(self.bin_counts.sum())
 
     def fit_normalization(self, vectors: np.ndarray) -> Normalization:
-        """Returns the normalization that centers the features of (N, D) `vectors`. NaN is a missing value."""
-        sums, counts = np.zeros((2, len(self.scales)))
-        for chunk in np.split(vectors, range(_CHUNK_ROW_COUNT, len(vectors), _CHUNK_ROW_COUNT)):
-            features = self.bins.apply(chunk)
-            is_present = ~np.isnan(features)
-            sums += features.sum(0, np.float64, where=is_present)
-            counts += is_present.sum(0)
-        mean = np.where(counts > 0, sums / np.maximum(counts, 1), np.clip(0, self.bins.low, self.bins.high))
-        return Normalization(mean.astype(np.float32), self.scales, self.bins)
+        """Returns the bins, scales and means that suit the (N, D) training `vectors`. NaN is a missing value."""
+        embedding = vectors[:, self.is_embedding]
+        shared_std = fit_scale(embedding, scales_each_feature=False).std[0] if embedding.size else 1
+        features = []
+        for index, is_embedding in enumerate(self.is_embedding):
+            intervals = [(-_UNCLIPPED, _UNCLIPPED, shared_std)] if is_embedding else self._fit_column(vectors, index)
+            features += [(index, *interval) for interval in intervals]
+        indices, lows, highs, scales = np.array(features).T
+        bins = Bins(indices.astype(np.int32), lows.astype(np.float32), highs.astype(np.float32))
+        scales = scales.clip(np.finfo(np.float32).tiny, _UNCLIPPED).astype(np.float32)
+        return Normalization(_compute_mean(bins, vectors), scales, bins)
+
+    def _fit_column(self, vectors: np.ndarray, index: int) -> list[tuple[float, float, float]]:
+        """Returns the low end, the high end and the divisor of each feature of one column."""
+        (values, distinct_values), bin_count = _sort_values(vectors[:, index]), self.bin_counts[index]
+        low, high = np.quantile(distinct_values, _CLIPPED_QUANTILES, method="nearest")
+        if len(distinct_values) <= 2:
+            return [(low, high, high - low or 1), *[_UNUSED_BIN] * bin_count]
+        std = values.clip(low, high).std()
+        if not bin_count:
+            return [(low, high, std)]
+        edges = _select_edges(values, distinct_values, self.max_bin_count)
+        edges = edges[np.linspace(0, len(edges) - 1, min(len(edges), bin_count + 1)).round().astype(int)]
+        scales = np.diff(edges) * np.sqrt(len(edges) - 1) / _CODE_LENGTH
+        bins = zip(edges[:-1], edges[1:], scales, strict=True)
+        return [(low, high, std / _CLIPPED_STD), *bins, *[_UNUSED_BIN] * (bin_count - len(scales))]
 
 
 def fit_scale(vectors: np.ndarray, *, scales_each_feature: bool, target_std: float = 1) -> Normalization:
@@ -72,27 +95,24 @@ def fit_encoding(vectors: np.ndarray, *, piecewise: bool = True) -> VectorEncodi
     is_embedding = find_embedding_columns(vectors)
     if is_embedding.all():
         return None
-    shared_std = fit_scale(vectors[:, is_embedding], scales_each_feature=False).std[0] if is_embedding.any() else 1
-    columns = {index: _sort_values(vectors[:, index]) for index in np.flatnonzero(~is_embedding).tolist()}
-    number_count = sum(len(distinct_values) > 2 for _, distinct_values in columns.values())
-    bin_count = int(np.clip(_MAX_TOTAL_BIN_COUNT // max(1, number_count), _MIN_BIN_COUNT, _MAX_BIN_COUNT))
-    features: list[tuple[int, float, float, float]] = []  # column, low, high, scale
-    for index in range(vectors.shape[1]):
-        if is_embedding[index]:
-            features.append((index, -_UNCLIPPED, _UNCLIPPED, shared_std))
-            continue
-        values, distinct_values = columns[index]
-        low, high = np.quantile(distinct_values, _CLIPPED_QUANTILES, method="nearest")
-        if len(distinct_values) <= 2:
-            features.append((index, low, high, high - low or 1))
-            continue
-        features.append((index, low, high, values.clip(low, high).std() / (_CLIPPED_STD if piecewise else 1)))
-        edges = _select_edges(values, distinct_values, bin_count) if piecewise else values[:1]
-        scales = np.diff(edges) * np.sqrt(len(edges) - 1) / _CODE_LENGTH
-        features += zip([index] * len(scales), edges[:-1], edges[1:], scales, strict=True)
-    indices, lows, highs, divisors = np.array(features).T
-    bins = Bins(indices.astype(np.int32), lows.astype(np.float32), highs.astype(np.float32))
-    return VectorEncoding(bins, divisors.clip(np.finfo(np.float32).tiny, _UNCLIPPED).astype(np.float32))
+    columns = {index: _sort_values(vectors[:, index]) for index in np.flatnonzero(~is_embedding) if piecewise}
+    numbers = {index: column for index, column in columns.items() if len(column[1]) > 2}
+    max_bin_count = int(np.clip(_MAX_TOTAL_BIN_COUNT // max(1, len(numbers)), _MIN_BIN_COUNT, _MAX_BIN_COUNT))
+    bin_counts = np.zeros(vectors.shape[1], int)
+    for index, column in numbers.items():
+        bin_counts[index] = len(_select_edges(*column, max_bin_count)) - 1
+    return VectorEncoding(is_embedding, bin_counts, max_bin_count)
+
+
+def _compute_mean(bins: Bins, vectors: np.ndarray) -> np.ndarray:
+    """Returns the (F,) mean of the features that are present."""
+    sums, counts = np.zeros((2, len(bins.columns)))
+    for chunk in np.split(vectors, range(_CHUNK_ROW_COUNT, len(vectors), _CHUNK_ROW_COUNT)):
+        features = bins.apply(chunk)
+        is_present = ~np.isnan(features)
+        sums += features.sum(0, np.float64, where=is_present)
+        counts += is_present.sum(0)
+    return (sums / np.maximum(counts, 1)).astype(np.float32)
 
 
 def _sort_values(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

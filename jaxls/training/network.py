@@ -80,7 +80,7 @@ def create_vector_network(
     encoding = None
     if dataset.rules.table_version > 1:  # a user's module is written for the data's own number of features
         encoding = fit_encoding(sample_vectors(dataset.train), piecewise=spec.family is mlp.FAMILY)
-    shape = dataset.train.input_spec.shape if encoding is None else encoding.scales.shape
+    shape = dataset.train.input_spec.shape if encoding is None else (encoding.feature_count,)
     compute = ComputeConfig(policy.backend, policy.dtype, norm_group_size, DEVICE_AXIS)
     build_model = functools.partial(spec.build, np.zeros((2, *shape), np.float32), len(dataset.class_names), compute)
     return VectorNetwork(build_model, dataset, parallel, policy, seed, encoding=encoding)

@@ -38,6 +38,14 @@ def test_encoding_for_a_users_module_keeps_the_number_of_features():
     assert encode(EMBEDDINGS[:, :5], piecewise=False).shape == (200, 5)
 
 
+def test_fold_with_fewer_distinct_values_keeps_the_number_of_features():
+    vectors = np.float32([[row % 7, row] for row in range(40)])
+    encoding = fit_encoding(vectors)
+    for rows in (vectors[:2], vectors[:4], vectors):
+        features = encoding.fit_normalization(rows).apply(vectors)
+        assert (features.shape, np.isfinite(features).all()) == ((40, encoding.feature_count), True)
+
+
 def test_embedding_shares_one_scale_and_other_columns_do_not():
     assert fit_encoding(EMBEDDINGS) is None
     with_income = np.column_stack([EMBEDDINGS, 1e4 * EMBEDDINGS[:, 0]])

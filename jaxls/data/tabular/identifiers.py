@@ -15,10 +15,10 @@ MIN_EVIDENCE_ROW_COUNT = 20  # in fewer rows, a feature may be distinct or match
 _MIN_GROUP_COUNT = 5  # one for each fold
 _MIN_UNNAMED_ID_COUNT = 10
 _PERSONS = "patient|participant|subject|speaker|user|customer|cust|client|person|member|student|employee|respondent"
-_THINGS = "account|order|case|record|session|visit|sample|photo|video|job|loan|policy|invoice|serial|transaction"
-_ID_PATTERN = re.compile(
-    rf"({_PERSONS}|{_THINGS})(id|no|nr|nbr|num|number|key|code)|id({_PERSONS}|{_THINGS})e?|identifier|serial"
-)
+_RECORDS = "account|order|case|record|sample|loan|policy|invoice|serial|transaction"
+_ID_PATTERN = re.compile(rf"({_PERSONS}|{_RECORDS}|photo|video)id|id({_PERSONS}|{_RECORDS})e?|identifier")
+# These names may also belong to a count or a category, so the values decide.
+_LIKELY_ID_PATTERN = re.compile(rf"({_PERSONS}|{_RECORDS})(no|nr|nbr|num|number|key)|{_PERSONS}|serial")
 _PERSON_PATTERN = re.compile(_PERSONS)
 _WORD_PATTERN = re.compile(
     r".*(oid|acid|valid|paid|lipid|fluid|liquid|solid|humid|grid|hybrid|covid|rapid|rigid|lucid|squid|medicaid)"
@@ -34,7 +34,7 @@ def is_identifier(table: Table, name: str) -> bool:
     if is_id_name(name) or _ID_PATTERN.fullmatch(joined):
         return True
     has_suffix = joined.endswith("id") and not _WORD_PATTERN.fullmatch(words)
-    if pa.types.is_nested(column.type) or not (has_suffix or _PERSON_PATTERN.fullmatch(joined)):
+    if pa.types.is_nested(column.type) or not (has_suffix or _LIKELY_ID_PATTERN.fullmatch(joined)):
         return False
     cells = convert_to_text(column.unique(), name)
     return len(cells) >= _MIN_UNNAMED_ID_COUNT and not pc.match_substring_regex(cells, r"^-?\d*[.,]\d*[1-9]").true_count

@@ -68,7 +68,7 @@ def test_id_in_any_spelling_is_not_a_feature(name):
     assert list_feature_names(load({name: SHUFFLED})) == ["f"]
 
 
-@pytest.mark.parametrize("name", ["income", "amountpaid", "uric_acid", "max_bid", "thyroid"])
+@pytest.mark.parametrize("name", ["income", "amountpaid", "uric_acid", "max_bid", "thyroid", "visit_number"])
 def test_sorted_integers_are_a_feature(name):
     assert list_feature_names(load({name: np.sort(SHUFFLED)})) == ["f", name]
 
