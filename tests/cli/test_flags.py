@@ -6,6 +6,7 @@ import pytest
 from jaxls.cli.command import run_command
 from jaxls.cli.flags import parse_flags
 from jaxls.config import Config
+from jaxls.data.rules import CURRENT_RULES
 from jaxls.main import main
 from jaxls.storage.schema import RunDescription
 from jaxls.storage.workdir import Workdir
@@ -68,7 +69,7 @@ def test_parse_flags_with_stored_flags_reproduces_the_config(tmp_path):
         ["--flagfile=ls.flags", "--noflip", "--smoothing=maxsup,weight=0.1..0.2", f"--data_dir={tmp_path}/bob's #1"]
     )
     workdir = Workdir(tmp_path)
-    description = RunDescription(config.get_fields("recipe"), False, None, [], [], [], None, None, {})
+    description = RunDescription(config.get_fields("recipe"), False, None, CURRENT_RULES, [], [], [], None, None, {})
     workdir.write_description(description, config.get_metric_flags() | config.get_fields("placement"))
     assert parse_config([f"--flagfile={workdir.flags}"]) == config
 

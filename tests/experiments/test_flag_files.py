@@ -21,7 +21,7 @@ def test_schedule_with_paper_flags_decays_at_published_epochs(path):
     peak_learning_rate, decay_epochs = {300: (0.1, [150, 225]), 100: (0.01, [45, 80]), 90: (0.1, [30, 60])}[
         config.epochs
     ]
-    optimizer_config = config.select(OptimizerConfig, total_steps=config.epochs, dtype=None, batched=False)
+    optimizer_config = config.select(OptimizerConfig, total_steps=config.epochs, batched=False)
     epochs = np.arange(config.epochs)
     expected = peak_learning_rate / 10 ** np.digitize(epochs, decay_epochs)
     np.testing.assert_allclose(optimizer_config.create_schedule(config.learning_rate)(epochs), expected, 1e-5)

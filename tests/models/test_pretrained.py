@@ -92,7 +92,7 @@ def test_pretrained_from_hub_is_rebuilt_from_its_architecture_without_files(monk
     )
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
     spec = create_model_spec(ModelRequest("timm/tiny"))
-    assert_array_equal(spec.normalization, np.full((2, 3), 127.5))
+    assert_array_equal(spec.normalization[:2], np.full((2, 3), 127.5))
     loaded = spec.build(IMAGES, 4, ComputeConfig(XLA_BACKEND), 0)
     assert_array_equal(loaded.stem.norm.mean[...], tensors["bn1.running_mean"])
     files.clear()

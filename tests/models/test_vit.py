@@ -55,9 +55,11 @@ def test_transformer_with_an_indivisible_image_size_suggests_another():
 
 def test_transformer_with_a_preprocessor_config_has_its_normalization():
     write_transformer("vit")
-    assert_allclose(create_model_spec(ModelRequest("checkpoint")).normalization, np.full((2, 3), 127.5))
+    assert_allclose(create_model_spec(ModelRequest("checkpoint")).normalization[:2], np.full((2, 3), 127.5))
     Path("checkpoint/preprocessor_config.json").write_text(json.dumps({"image_mean": [0] * 3, "image_std": [1] * 3}))
-    assert_allclose(create_model_spec(ModelRequest("checkpoint/model.safetensors")).normalization, [[0] * 3, [255] * 3])
+    assert_allclose(
+        create_model_spec(ModelRequest("checkpoint/model.safetensors")).normalization[:2], [[0] * 3, [255] * 3]
+    )
 
 
 @pytest.mark.parametrize(

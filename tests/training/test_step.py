@@ -14,7 +14,7 @@ from jaxls.config import Config
 from jaxls.data.batch_plan import BatchConfig, make_batch_plan
 from jaxls.data.dataset import Dataset, Split
 from jaxls.data.preprocessing import ImagePreprocessor, View
-from jaxls.data.sampler import BatchSampler, TrainBatch
+from jaxls.data.sampler import TrainBatch
 from jaxls.data.sources.registry import load_dataset
 from jaxls.kernels.backend import MATMUL_BACKEND, XLA_BACKEND
 from jaxls.models.layers import get_eval_graph
@@ -87,8 +87,8 @@ def test_speednet_from_its_real_initialization_is_the_same_on_one_and_four_devic
 
 
 def test_sample_batch_within_an_epoch_gives_distinct_examples_with_their_labels():
-    trainer, _, _ = create_trainer(2)
-    sampler, normalization = BatchSampler(trainer.plan, 3, ImagePreprocessor((6, 6))), trainer.network.normalization
+    trainer, _, _ = create_trainer(2, shift=0)
+    sampler, normalization = trainer.sampler, trainer.network.normalization
     sample_batch = jax.pmap(
         lambda step, data: sampler.sample_batch(step, 0, normalization, data, None, 1), DEVICE_AXIS, in_axes=(0, None)
     )
