@@ -54,7 +54,7 @@ def _orthogonalize(kernels: list[Array]) -> list[Array]:
     identity = np.eye(shape[1], dtype=np.float32)[None]
 
     def evaluate_polynomial(gram: Array) -> Array:
-        return _LINEAR * identity + _CUBIC * gram + _QUINTIC * (gram @ gram)
+        return _QUINTIC * (gram @ gram) + _CUBIC * gram + _LINEAR * identity
 
     with jax.default_matmul_precision("high"):  # the steps amplify the rounding errors of G
         gram = jnp.einsum("kia,kib->kab", batch, batch)
